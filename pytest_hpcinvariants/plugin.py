@@ -1,0 +1,12 @@
+"""Loads the modules of `plugins/`."""
+
+pytest_plugins = [
+    "pytest_hpcinvariants.plugins.checks",
+    "pytest_hpcinvariants.plugins.summary",
+    "pytest_hpcinvariants.plugins.mpi",
+    "pytest_hpcinvariants.plugins.sanitizer",
+    "pytest_hpcinvariants.plugins.buffers",
+    "pytest_hpcinvariants.plugins.bandwidth",
+    "pytest_hpcinvariants.plugins.phases",
+    "pytest_hpcinvariants.plugins.races",
+]

@@ -1,0 +1,213 @@
+"""What all families share: end-of-test checks, ignored rules, and findings on reports."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+import pytest
+
+from pytest_hpcinvariants import hookspecs
+from pytest_hpcinvariants.findings import (
+    BUILT_IN_RULES,
+    Finding,
+    InvariantError,
+    InvariantWarning,
+    Report,
+    finding_to_json,
+    ignoring,
+    is_ignored,
+)
+from pytest_hpcinvariants.plugins.options import did_you_mean, misuse
+from pytest_hpcinvariants.plugins.tracebacks import hide_our_frames
+
+Judge = Callable[[pytest.Item, dict[int, Any]], Report]
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    """This process's place among the ranks."""
+
+    rank: int
+    size: int
+
+
+#: Present in `config.stash` while this process runs a test as a rank.
+WORLD = pytest.StashKey[World]()
+_CHECKS = pytest.StashKey["Checks"]()
+_JUDGES = pytest.StashKey[dict[str, Judge]]()
+_IGNORED = pytest.StashKey[frozenset[str]]()
+
+
+class Checks:
+    """One test's pending checks, and what they add to its next report."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+        self._pending: list[tuple[Callable[[], Report], bool]] = []
+        self._findings: list[Finding] = []
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._shared: dict[str, Any] = {}
+
+    def at_end(self, check: Callable[[], Report], even_after_failure: bool = False) -> None:
+        """Run `check` when the test's body ends.
+
+        After a failed body most checks would only judge half a test. One that may explain
+        the failure asks for `even_after_failure`, and is then shown beside it.
+        """
+        self._pending.append((check, even_after_failure))
+
+    def across_ranks(self, judge: str, data: Any) -> Report:
+        """Have JSON `data` judged with that of the other ranks, without a collective.
+
+        On a rank the data travels on the report, and the returned report is empty.
+        In a test without ranks the judge runs now, on `{0: data}`.
+        """
+        if WORLD not in self._item.config.stash:
+            return judge_named(self._item.config, judge)(self._item, {0: data})
+        self._shared[judge] = data
+        return Report()
+
+    def count(self, label: str, amount: int = 1) -> None:
+        """Add to a figure of the end-of-run summary, such as "transfers checked"."""
+        self._counts[label] += amount
+
+    def enforce(self, report: Report) -> None:
+        """Warn of the report's warnings and raise for its errors, less the ignored rules."""
+        for finding in report.findings:
+            if finding.severity == "warning" and not is_ignored(finding.rule):
+                self._findings.append(finding)
+                line = (self._item.location[1] or 0) + 1
+                warnings.warn_explicit(str(finding), InvariantWarning, str(self._item.path), line)
+        report.raise_for_errors()
+
+    def run_pending(self) -> None:
+        pending, self._pending = self._pending, []
+        self.enforce(Report([finding for check, _ in pending for finding in check().findings]))
+
+    def explain_failure(self) -> None:
+        pending, self._pending = self._pending, []
+        findings = [
+            finding
+            for check, even_after_failure in pending
+            if even_after_failure
+            for finding in check().findings
+            if not is_ignored(finding.rule)
+        ]
+        if findings:
+            self._findings += findings
+            self._item.add_report_section("call", "findings", str(Report(findings)))
+
+    def record(self, findings: Iterable[Finding]) -> None:
+        """Attach findings that the test's failure already shows."""
+        self._findings += findings
+
+    def move_to(self, report: pytest.TestReport) -> None:
+        """Put what has gathered on the report, as plain data that any process can read."""
+        findings, self._findings = self._findings, []
+        if findings:
+            vars(report)["hpc_findings"] = [finding_to_json(finding) for finding in findings]
+        if self._counts:
+            vars(report)["hpc_counts"] = dict(self._counts)
+            self._counts.clear()
+        if self._shared:
+            vars(report)["hpc_shared"], self._shared = self._shared, {}
+        if WORLD not in self._item.config.stash:
+            for finding in findings:
+                self._item.ihook.pytest_hpc_finding(item=self._item, finding=finding)
+
+
+def checks_for(item: pytest.Item) -> Checks:
+    if _CHECKS not in item.stash:
+        item.stash[_CHECKS] = Checks(item)
+    return item.stash[_CHECKS]
+
+
+def register_judge(config: pytest.Config, name: str, judge: Judge) -> None:
+    """Name the function that judges `Checks.across_ranks` data. Call it in `pytest_configure`."""
+    config.stash.setdefault(_JUDGES, {})[name] = judge
+
+
+def judge_named(config: pytest.Config, name: str) -> Judge:
+    return config.stash[_JUDGES][name]
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    help = "Silence a rule, by the id that its findings show in brackets. Repeat it or use commas."
+    group = parser.getgroup("hpcinvariants", "HPC correctness invariants")
+    group.addoption("--hpc-ignore", metavar="RULE", action="append", default=[], help=help)
+    parser.addini("hpc_ignore", help, type="args", default=[])
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "hpc_ignore(*rules): silence these rule ids in this test.")
+    given = [*config.getini("hpc_ignore"), *config.getoption("hpc_ignore")]
+    rules = frozenset(filter(None, (rule.strip() for text in given for rule in text.split(","))))
+    if problem := _misspelling(rules):
+        raise pytest.UsageError(f"--hpc-ignore: {problem}")
+    config.stash[_IGNORED] = rules
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    marked = (rule for rule in _marked_rules(item) if isinstance(rule, str))
+    with ignoring(item.config.stash[_IGNORED].union(marked)):
+        return (yield)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    for marker in item.iter_markers("hpc_ignore"):
+        if marker.kwargs or not marker.args or not all(isinstance(a, str) for a in marker.args):
+            misuse(item, 'hpc_ignore takes rule ids, as in hpc_ignore("padding", "write-id")')
+        if problem := _misspelling(marker.args):
+            misuse(item, f"hpc_ignore: {problem}")
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    # Innermost, so that output and warnings of the checks are still captured.
+    try:
+        yield
+    except (Exception, pytest.fail.Exception):
+        if _CHECKS in item.stash:
+            item.stash[_CHECKS].explain_failure()
+        raise
+    if _CHECKS in item.stash:
+        item.stash[_CHECKS].run_pending()
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    # Read only now: the unittest plugin fills it in during the hook.
+    if call.excinfo is not None:
+        if isinstance(call.excinfo.value, InvariantError):
+            checks_for(item).record(call.excinfo.value.findings)
+        if report.failed and not item.config.getoption("fulltrace", False):
+            hide_our_frames(item, call.excinfo.value, report)
+    if _CHECKS in item.stash:
+        item.stash[_CHECKS].move_to(report)
+    if call.when == "teardown" and _CHECKS in item.stash:
+        del item.stash[_CHECKS]
+    return report
+
+
+def _marked_rules(item: pytest.Item) -> list[object]:
+    return [rule for marker in item.iter_markers("hpc_ignore") for rule in marker.args]
+
+
+def _misspelling(rules: Iterable[str]) -> str | None:
+    """Users' own rules have ids that we cannot know, so only a near miss is refused."""
+    for rule in rules:
+        if rule not in BUILT_IN_RULES and (hint := did_you_mean(rule, BUILT_IN_RULES, 0.85)):
+            return f"there is no rule {rule!r}{hint}"
+    return None

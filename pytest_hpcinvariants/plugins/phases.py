@@ -1,0 +1,1 @@
+"""Pytest glue for the phases family."""

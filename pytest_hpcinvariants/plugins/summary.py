@@ -1,0 +1,39 @@
+"""The end-of-run summary, and findings in the JUnit file."""
+
+from __future__ import annotations
+
+import collections
+
+import pytest
+
+from pytest_hpcinvariants.findings import Finding
+
+
+class Summary:
+    """Adds up what reports carry, so that it works whichever process made them."""
+
+    def __init__(self) -> None:
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._findings: collections.Counter[str] = collections.Counter()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._counts.update(getattr(report, "hpc_counts", ()))
+        self._findings.update(finding["rule"] for finding in getattr(report, "hpc_findings", ()))
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        lines = [f"{label}: {count:,}" for label, count in self._counts.items()]
+        if self._findings:
+            by_rule = (f"{count:,} [{rule}]" for rule, count in sorted(self._findings.items()))
+            lines.append(f"findings: {', '.join(by_rule)}")
+        if lines:
+            terminalreporter.write_sep("-", "hpcinvariants")
+            for line in lines:
+                terminalreporter.write_line(line)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(Summary(), "hpcinvariants-summary")
+
+
+def pytest_hpc_finding(item: pytest.Item, finding: Finding) -> None:
+    item.user_properties.append(("hpc_finding", str(finding)))

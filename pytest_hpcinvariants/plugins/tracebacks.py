@@ -1,0 +1,71 @@
+"""Keeps our frames out of failure reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any
+
+import pytest
+
+from pytest_hpcinvariants.findings import is_our_file, is_runner_file
+
+
+def hide_our_frames(item: pytest.Item, error: BaseException, report: pytest.TestReport) -> None:
+    """Render the failure again if pytest's rendering would show frames of ours."""
+    if not _users_part(error):
+        entries = _entries(error)
+        if entries and is_our_file(_file(entries[-1])):
+            report.longrepr = _message_only(item, error)
+    elif sum(map(_strip, _chain(error))):
+        report.longrepr = item.repr_failure(pytest.ExceptionInfo.from_exception(error))
+
+
+def _strip(error: BaseException) -> bool:
+    """Drop our frames from the error's traceback, and say whether pytest would show any."""
+    entries = _users_part(error)
+    kept = [entry for entry in entries if not is_our_file(_file(entry))]
+    if len(kept) == len(entries):
+        return False
+    traceback = None
+    for entry in reversed(kept):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__ = traceback
+    return True
+
+
+def _message_only(item: pytest.Item, error: BaseException) -> Any:
+    """For an error raised with no frame of the user's on the stack: an end-of-test check."""
+    longrepr = pytest.ExceptionInfo.from_exception(error).getrepr(style="value", chain=False)
+    if longrepr.reprcrash is not None:
+        longrepr.reprcrash.path = str(item.path)
+        longrepr.reprcrash.lineno = (item.location[1] or 0) + 1
+        longrepr.reprcrash.message = str(error)
+    return longrepr
+
+
+def _users_part(error: BaseException) -> list[TracebackType]:
+    entries = _entries(error)
+    first = next((i for i, e in enumerate(entries) if not is_runner_file(_file(e))), len(entries))
+    return entries[first:]
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    entries = []
+    entry = error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _file(entry: TracebackType) -> str:
+    return entry.tb_frame.f_code.co_filename

@@ -1,0 +1,75 @@
+import pytest
+
+CONFTEST = """
+import pytest
+from pytest_hpcinvariants import Finding, Report
+from pytest_hpcinvariants.plugins.checks import checks_for
+
+@pytest.fixture
+def ends_with(request):
+    def add(severity="error", **options):
+        finding = Finding("padding", "slot 7 changed", severity)
+        checks_for(request.node).at_end(lambda: Report([finding]), **options)
+        checks_for(request.node).count("slots checked", 8)
+    return add
+
+def pytest_hpc_finding(item, finding):
+    print(f"hook saw {finding.rule} in {item.name}")
+"""
+BROKEN = "def test_it(ends_with): ends_with()"
+
+
+@pytest.fixture(autouse=True)
+def conftest(pytester):
+    pytester.makeconftest(CONFTEST)
+
+
+def test_an_end_check_fails_the_test_and_reaches_hook_summary_and_junit(run, pytester):
+    result = run(BROKEN, "--junitxml=out.xml")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(
+        [
+            "*hook saw padding in test_it",
+            "[[]padding] slot 7 changed",
+            "slots checked: 8",
+            "findings: 1 [[]padding]",
+            "FAILED test_it.py::test_it - [[]padding] slot 7 changed",
+        ]
+    )
+    result.stdout.no_fnmatch_line("*checks.py*")
+    assert '<property name="hpc_finding"' in (pytester.path / "out.xml").read_text()
+
+
+def test_xfail_warnings_ignores_and_failed_bodies(run):
+    result = run("""
+        import pytest
+        from pytest_hpcinvariants import Finding, Report
+
+        @pytest.mark.xfail(strict=True)
+        def test_xfail(ends_with): ends_with()
+
+        def test_warns(ends_with): ends_with("warning")
+
+        @pytest.mark.hpc_ignore("padding")
+        def test_ignored(ends_with):
+            ends_with()
+            Report([Finding("padding", "now")]).raise_for_errors()
+
+        def test_explained(ends_with):
+            ends_with(even_after_failure=True)
+            Report([Finding("write-id", "went back")]).raise_for_errors()
+    """)
+    result.assert_outcomes(passed=2, xfailed=1, failed=1, warnings=1)
+    result.stdout.fnmatch_lines(["E *write-id] went back", "*Captured findings*", "*slot 7*"])
+    result.stdout.no_fnmatch_line("*findings.py*")
+
+
+def test_a_rule_is_ignored_for_the_run(run):
+    run(BROKEN, "--hpc-ignore=my-own-rule,padding").assert_outcomes(passed=1)
+    run(BROKEN, "-o", "hpc_ignore=padding").assert_outcomes(passed=1)
+
+
+def test_a_misspelt_rule_is_refused(run):
+    result = run(BROKEN, "--hpc-ignore=paddin")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*no rule 'paddin' (did you mean 'padding'?)"])
