@@ -1,0 +1,153 @@
+"""Invocations timed as they run, in one process or on every rank."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypedDict
+
+from pytest_hpcinvariants.findings import Finding, Report, format_ranks, user_location
+from pytest_hpcinvariants.phases.structure import (
+    Counts,
+    Invocation,
+    Structure,
+    format_sequence,
+    parse_counts,
+    same_counts,
+)
+from pytest_hpcinvariants.phases.times import format_seconds
+from pytest_hpcinvariants.units import plural
+
+# A barrier takes microseconds, while the clocks of hosts under NTP differ by milliseconds.
+_CLOCK_SKEW = 0.1
+_MAX_GROUPS = 8
+
+
+class Timing(TypedDict):
+    counts: dict[str, int]
+    start: float
+    end: float
+    location: str | None
+
+
+class Recording(TypedDict):
+    """What one process saw, as JSON data."""
+
+    host: str
+    finished: list[Timing]
+    unfinished: int
+
+
+class Recorder:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._begun: list[Counts] = []
+        self._finished: list[Timing] = []
+
+    @contextlib.contextmanager
+    def invocation(self, counts: Counts) -> Iterator[None]:
+        """Time the block. One that an exception ends did not do its work, and is left out."""
+        counts, location = parse_counts(counts), user_location()
+        self._begun.append(counts)
+        start = self._clock()
+        yield
+        end = max(start, self._clock())  # a wall clock can be set back
+        self._finished.append(Timing(counts=counts, start=start, end=end, location=location))
+
+    def recording(self) -> Recording:
+        finished = sorted(self._finished, key=lambda timing: timing["start"])
+        unfinished = len(self._begun) - len(finished)
+        return Recording(host=os.uname().nodename, finished=finished, unfinished=unfinished)
+
+
+def check_recordings(structure: Structure, by_rank: Mapping[int, Recording]) -> Report:
+    """Check a run in which a phase lasts from the first rank's start to the last rank's end."""
+    by_rank = dict(sorted(by_rank.items()))
+    findings = _disagreement(by_rank) or _check_phases(structure, by_rank)
+    if unfinished := max(recording["unfinished"] for recording in by_rank.values()):
+        note = f"Left out: {plural(unfinished, 'invocation')} that raised or never ended."
+        findings = [_with_note(finding, note) for finding in findings]
+    return Report(findings)
+
+
+def _disagreement(by_rank: Mapping[int, Recording]) -> list[Finding]:
+    groups: list[tuple[list[Counts], list[int]]] = []
+    for rank, recording in by_rank.items():
+        sequence: list[Counts] = [timing["counts"] for timing in recording["finished"]]
+        for known, ranks in groups:
+            if len(known) == len(sequence) and all(map(same_counts, known, sequence)):
+                ranks.append(rank)
+                break
+        else:
+            groups.append((sequence, [rank]))
+    if len(groups) == 1:
+        return []
+    groups.sort(key=lambda group: -len(group[1]))
+    rows = [f"  {format_ranks(ranks)}: {format_sequence(seen)}" for seen, ranks in groups]
+    if len(rows) > _MAX_GROUPS:
+        rows[_MAX_GROUPS:] = [f"  and {len(rows) - _MAX_GROUPS:,} more"]
+    remedy = "Every rank must enter every invocation with the same counts, even one that is idle."
+    message = "\n".join(["the ranks made different invocations", "", *rows, "", remedy])
+    odd_ranks = tuple(sorted(rank for _, ranks in groups[1:] for rank in ranks))
+    return [Finding("phase-structure", message, ranks=odd_ranks)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Phase:
+    """One invocation on all ranks."""
+
+    first_rank: int
+    last_rank: int
+    timing: Timing
+
+
+def _check_phases(structure: Structure, by_rank: Mapping[int, Recording]) -> list[Finding]:
+    by_phase = zip(*(recording["finished"] for recording in by_rank.values()), strict=True)
+    phases = [_merge(dict(zip(by_rank, timings, strict=True))) for timings in by_phase]
+    if not phases:
+        message = (
+            "the test is marked phases, but timed no invocation. Ask for the phases fixture, "
+            "and put each run in a block such as `with phases.invocation(write=10, read=0):`"
+        )
+        return [Finding("nothing-checked", message)]
+    findings = structure.check(Invocation(**phase.timing) for phase in phases).findings
+    if len(by_rank) == 1:
+        return findings
+    hosts = {recording["host"] for recording in by_rank.values()}
+    return [_blame_ranks(finding, phases, len(hosts)) for finding in findings]
+
+
+def _merge(timings: Mapping[int, Timing]) -> _Phase:
+    first = min(timings, key=lambda rank: timings[rank]["start"])
+    last = max(timings, key=lambda rank: timings[rank]["end"])
+    return _Phase(first, last, {**timings[first], "end": timings[last]["end"]})
+
+
+def _blame_ranks(finding: Finding, phases: Sequence[_Phase], hosts: int) -> Finding:
+    if finding.rule not in ("phase-overlap", "phase-gap"):
+        return finding
+    pick = min if finding.rule == "phase-overlap" else max
+    gap, last, first = pick(
+        (after.timing["start"] - before.timing["end"], before.last_rank, after.first_rank)
+        for before, after in itertools.pairwise(phases)
+    )
+    note = f"Rank {last} was the last to end the one, and rank {first} the first to start the next."
+    severity = finding.severity
+    if finding.rule == "phase-overlap" and last != first:
+        if hosts > 1 and -gap <= _CLOCK_SKEW:
+            severity = "warning"
+            note += (
+                f"\nThe times come from {hosts} hosts, so an overlap of up to "
+                f"{format_seconds(_CLOCK_SKEW)} may only be the difference between their clocks."
+            )
+        else:
+            note += "\nA barrier between the two keeps them apart."
+    ranks = tuple(sorted({last, first}))
+    return dataclasses.replace(_with_note(finding, note), ranks=ranks, severity=severity)
+
+
+def _with_note(finding: Finding, note: str) -> Finding:
+    return dataclasses.replace(finding, message=f"{finding.message}\n\n{note}")
