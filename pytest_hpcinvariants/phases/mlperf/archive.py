@@ -26,7 +26,7 @@ class Workload:
 
     folder: Path
     name: str
-    runs: list[Path] = dataclasses.field(default_factory=list)
+    runs: list[Path]
     #: Why the folder could not be listed.
     problem: str | None = None
 
@@ -37,7 +37,8 @@ def find_workloads(folder: str | os.PathLike[str]) -> list[Workload]:
     if not root.is_dir():
         state = "is not a folder" if root.exists() else "does not exist"
         raise ValueError(f"{root} {state}: give an unpacked archive, or a folder within one")
-    workloads = _walk(root) if (enclosing := _enclosing_workload(root)) is None else [enclosing]
+    enclosing = _enclosing_workload(root)
+    workloads = [enclosing] if enclosing else _walk(root)
     if not workloads:
         raise ValueError(
             f"there is no checkpointing workload in {root}. Expected folders such as "
@@ -54,11 +55,42 @@ def _enclosing_workload(folder: Path) -> Workload | None:
     """One run cannot be judged without the others, so its folder stands for the whole workload."""
     for candidate in (folder, folder.parent):
         if _is_run(candidate, _listing(candidate)[1]):
-            home = candidate.parent
-            beside = (home / name for name in _listing(home)[0])
-            runs = [run for run in beside if _is_run(run, _listing(run)[1])]
-            return Workload(home, _name(home), [run for run in runs if not _is_alias(run)])
+            return _workload_at(candidate.parent)
     return None
+
+
+def _walk(root: Path) -> list[Workload]:
+    homes: set[Path] = set()
+    models: dict[Path, list[str]] = {}
+    errors: list[OSError] = []
+    followed = set(root.parents)
+    for name, subfolders, files in os.walk(root, onerror=errors.append, followlinks=True):
+        folder = Path(name)
+        if _is_run(folder, files):
+            homes.add(folder.parent)
+            subfolders.clear()
+        elif _is_code(folder, files, root) or _leads_back(folder, followed):
+            subfolders.clear()
+        else:
+            subfolders[:] = _without_clutter(subfolders)
+            if _is_submitted_model(folder):
+                models[folder] = files
+    workloads = [_workload_at(home) for home in homes]
+    # A model's folder with no run folders holds one run itself, or must fail rather than vanish.
+    with_runs = {above for home in homes for above in (home, *home.parents)}
+    for model in models.keys() - with_runs:
+        is_run = any(map(_METADATA.fullmatch, models[model]))
+        workloads.append(Workload(model, _name(model), [model] if is_run else []))
+    for error in errors:
+        folder = Path(error.filename)
+        workloads.append(Workload(folder, _name(folder), [], error.strerror))
+    return workloads
+
+
+def _workload_at(folder: Path) -> Workload:
+    subfolders = (folder / name for name in _listing(folder)[0])
+    runs = [run for run in subfolders if _resembles_run(run) and not _is_alias(run)]
+    return Workload(folder, _name(folder), runs)
 
 
 def _listing(folder: Path) -> tuple[list[str], list[str]]:
@@ -68,38 +100,6 @@ def _listing(folder: Path) -> tuple[list[str], list[str]]:
 
 def _without_clutter(subfolders: Collection[str]) -> list[str]:
     return sorted(name for name in subfolders if name[0] != "." and name not in _CLUTTER)
-
-
-def _walk(root: Path) -> list[Workload]:
-    workloads: dict[Path, Workload] = {}
-
-    def workload_at(folder: Path) -> Workload:
-        if folder not in workloads:
-            workloads[folder] = Workload(folder, _name(folder))
-        return workloads[folder]
-
-    def unreadable(error: OSError) -> None:
-        workload_at(Path(error.filename)).problem = error.strerror
-
-    models = {}
-    followed = set(root.parents)
-    for name, subfolders, files in os.walk(root, onerror=unreadable, followlinks=True):
-        folder = Path(name)
-        if _is_run(folder, files):
-            if not _is_alias(folder):
-                workload_at(folder.parent).runs.append(folder)
-            subfolders.clear()
-        elif _is_code(folder, files, root) or _leads_back(folder, followed):
-            subfolders.clear()
-        else:
-            subfolders[:] = _without_clutter(subfolders)
-            if _is_submitted_model(folder):
-                models[folder] = files
-    # A model's folder with no run folders holds one run itself, or must fail rather than vanish.
-    with_runs = {above for folder in workloads for above in (folder, *folder.parents)}
-    for model in models.keys() - with_runs:
-        workload_at(model).runs = [model] if any(map(_METADATA.fullmatch, models[model])) else []
-    return list(workloads.values())
 
 
 def _is_model(folder: Path) -> bool:
@@ -112,12 +112,16 @@ def _is_submitted_model(folder: Path) -> bool:
 
 
 def _is_run(folder: Path, files: Collection[str]) -> bool:
-    """By its metadata anywhere, and by less where a run belongs: one that lost a file counts."""
-    if _is_model(folder.parent) and (
-        _TIMESTAMP.match(folder.name) or any(map(_RESULT_FILE.fullmatch, files))
-    ):
+    if any(map(_METADATA.fullmatch, files)):
+        return not _is_submitted_model(folder)
+    return _is_model(folder.parent) and _resembles_run(folder)
+
+
+def _resembles_run(folder: Path) -> bool:
+    """Enough where a run belongs, so that one that has lost a file is not overlooked."""
+    if _TIMESTAMP.match(folder.name):
         return True
-    return any(map(_METADATA.fullmatch, files)) and not _is_submitted_model(folder)
+    return any(map(_RESULT_FILE.fullmatch, _listing(folder)[1]))
 
 
 def _is_alias(run: Path) -> bool:

@@ -81,6 +81,8 @@ class Document:
             data = path.read_bytes()
         except OSError as error:
             raise ValueError(f"{self.name} cannot be read: {error.strerror}") from None
+        if not data.strip():
+            raise ValueError(f"{self.name} is empty")
         if data.startswith(b"version https://git-lfs"):
             raise ValueError(f"{self.name} is a Git LFS pointer: run `git lfs pull`")
         try:

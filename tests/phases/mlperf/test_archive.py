@@ -79,6 +79,12 @@ def test_lost_runs_fail_and_do_not_vanish(archive):
     assert "the workload has no run" in no_runs.message
 
 
+def test_a_workload_copied_out_of_its_archive_keeps_its_damaged_run(archive):
+    _, read = archive.split(archive.root, verification="open")
+    next(read.glob("*_metadata.json")).unlink()
+    assert "metadata.json is missing" in str(check_mlperf(archive.root))
+
+
 def test_a_folder_that_cannot_be_listed_fails(archive, monkeypatch):
     archive.split(archive.folder())
     archive.split(archive.folder(submitter="Locked"))

@@ -39,7 +39,7 @@ def become_dangling(path):
         (SUMMARY, os.unlink, "summary.json is missing"),
         (METADATA, os.unlink, "*_metadata.json is missing"),
         (SUMMARY, lambda path: os.truncate(path, 30), "summary.json is truncated or not JSON"),
-        (METADATA, lambda path: os.truncate(path, 0), "metadata.json is truncated or not JSON"),
+        (METADATA, lambda path: os.truncate(path, 0), "metadata.json is empty"),
         (SUMMARY, lambda path: os.truncate(path, 1 << 36), "summary.json is too large: 64.0 GiB"),
         (SUMMARY, lambda path: path.write_text("[" * 200_000), "not JSON"),
         (SUMMARY, lambda path: path.write_text("[]"), "summary.json holds [], not a JSON object"),
