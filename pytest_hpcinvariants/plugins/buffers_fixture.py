@@ -1,0 +1,214 @@
+"""The `buffers` fixture."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import pytest
+from numpy.typing import DTypeLike
+
+from pytest_hpcinvariants.buffers import Layout, Snapshot, stored
+from pytest_hpcinvariants.buffers.blocks import Tolerance
+from pytest_hpcinvariants.buffers.differences import describe
+from pytest_hpcinvariants.buffers.guards import Guard
+from pytest_hpcinvariants.buffers.memory import Array, as_array, as_values
+from pytest_hpcinvariants.buffers.ranks import check_same_on_all_ranks
+from pytest_hpcinvariants.buffers.snapshots import findings_of
+from pytest_hpcinvariants.buffers.watches import LateId, Watch
+from pytest_hpcinvariants.findings import Finding, Report, user_location
+from pytest_hpcinvariants.plugins.buffers import SWEEP_MODE, UPDATE_FLAG, UPDATES_JUDGE
+from pytest_hpcinvariants.plugins.checks import WORLD, checks_for
+from pytest_hpcinvariants.plugins.options import get_option
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+__tracebackhide__ = True
+
+_SERIALS_A_RANK = 7
+
+
+class Buffers:
+    """One test's snapshots, guarded arrays and watched buffers."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+        self._checks = checks_for(item)
+        self._world = item.config.stash.get(WORLD, None)
+        self._mode = item.config.stash[SWEEP_MODE]
+        self._guards: list[Guard] = []
+        self._watches: list[Watch] = []
+        self._updates: list[list[str]] = []
+        self._reported: set[tuple[str, str | None]] | None = None
+
+    def snapshot(self, buffer: Any, *, digest: bool = False) -> Snapshot:
+        """Remember the buffer's bits, for `.diff()` and `.assert_unchanged()`."""
+        self._count()
+        return Snapshot(buffer, digest=digest)
+
+    @contextlib.contextmanager
+    def unchanged(self, *buffers: Any, digest: bool = False) -> Iterator[None]:
+        """Fail at the end of the block if it changed one bit of these buffers."""
+        if not buffers:
+            self._nothing_checked("buffers.unchanged() was given no buffer")
+        snapshots = [self.snapshot(buffer, digest=digest) for buffer in buffers]
+        yield
+        self._checks.enforce(Report([f for snapshot in snapshots for f in findings_of(snapshot)]))
+
+    def guarded(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike = float,
+        *,
+        order: Literal["C", "F"] = "C",
+        pages: bool = False,
+    ) -> Array:
+        """A poisoned array between canaries, which are checked when the test ends.
+
+        With `pages=True` it ends at a guard page, so an overrun crashes the process at the
+        guilty line. Mark such a test `mpi(n=1)` or more, which makes the crash a failed test.
+        """
+        serial = len(self._guards) + _SERIALS_A_RANK * (self._world.rank if self._world else 0)
+        guard = Guard(shape, dtype, order=order, pages=pages, serial=serial)
+        self._guards.append(guard)
+        self._count()
+        return guard.array
+
+    def assert_written(self, buffer: Any) -> None:
+        """Fail if an item of a guarded array, or of a view of one, still holds its poison."""
+        view = as_array(buffer)
+        guard = next((guard for guard in self._guards if guard.holds(view)), None)
+        if guard is None:
+            raise ValueError(
+                "assert_written needs an array from buffers.guarded(), or a view of one: "
+                "any other array, a copy too, has no poison to look for"
+            )
+        self._checks.enforce(guard.check_written(view, buffer))
+
+    def assert_stored(
+        self,
+        values: Any,
+        name: str,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        shared: bool = False,
+    ) -> None:
+        """Compare with a golden .npy file, which only `--hpc-update-snapshots` writes.
+
+        Under `mpi` each rank count and rank has its own file, unless `shared=True`.
+        The comparison is bitwise unless given `rtol` or `atol`.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"the array comes first and then its name, not a {type(name).__name__}")
+        array, tolerance = as_values(values), Tolerance(rtol, atol)
+        tolerance.validate(array.dtype)
+        place = (self._world.size, self._world.rank) if self._world and not shared else None
+        path = stored.stored_path(self._item.path, self._test_name(), name, place)
+        self._count()
+        if get_option(self._item.config, UPDATE_FLAG, bool, False):
+            written, contents = stored.update(path, array, tolerance)
+            self._updates.append([str(path), name, contents])
+            if written:
+                self._checks.count("snapshot files written")
+        elif problem := stored.mismatch(path, array, tolerance):
+            shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+            message = (
+                f"{name!r} ({describe(array)}) {problem}\n\n"
+                f"If the array is right, {UPDATE_FLAG} writes it to\n  {shown}"
+            )
+            self._fail("stored-mismatch", message)
+
+    def assert_same_on_all_ranks(
+        self,
+        values: Any,
+        *,
+        comm: MPI.Intracomm | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+    ) -> None:
+        """Fail, on every rank, if the ranks of `comm` (default: the world) hold different arrays.
+
+        This is a collective. The comparison is bitwise unless given `rtol` or `atol`.
+        """
+        if comm is None:
+            comm = self._default_comm()
+        if comm is None:
+            self._nothing_checked("this test runs in one process: mark it @pytest.mark.mpi(n=2)")
+            return
+        self._count()
+        self._checks.enforce(check_same_on_all_ranks(values, comm, Tolerance(rtol, atol)))
+
+    def watch(
+        self, buffer: Any, layout: Layout, *, expected_id: LateId = None, min_id: LateId = None
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Inspect the buffer when the test ends or, used in `with`, when the block does.
+
+        Either way findings are reported at the end of the test. Memory that MPI owns needs the
+        `with` form. The ids are as for `inspect_buffer`, or functions that give them by then.
+        """
+        if self._mode == "off":
+            return contextlib.nullcontext(buffer)
+        self._watches.append(Watch(buffer, layout, expected_id, min_id))
+        self._count()
+        return self._watches[-1]
+
+    def _sweep(self) -> Report:
+        """The findings on guards and watches that have not been reported yet."""
+        findings = [f for guard in self._guards for f in guard.check_canaries().findings]
+        # A buffer that was watched twice is still one buffer.
+        swept = {(w.address, f.message): f for w in self._watches for f in w.sweep()}
+        for finding in swept.values():
+            if self._mode == "warn" and finding.rule != "nothing-checked":
+                finding = dataclasses.replace(finding, severity="warning")
+            findings.append(finding)
+        reported = self._reported or set()
+        self._reported = {(f.rule, f.location) for f in findings}
+        return Report([f for f in findings if (f.rule, f.location) not in reported])
+
+    def _judge_updates(self) -> Report:
+        return (
+            self._checks.across_ranks(UPDATES_JUDGE, self._updates) if self._updates else Report()
+        )
+
+    def _test_name(self) -> str:
+        """The test's id within its file, less the rank count that `mpi(n=[...])` adds to it."""
+        classes = [node.name for node in self._item.listchain() if isinstance(node, pytest.Class)]
+        function, _, parameters = self._item.name.partition("[")
+        ids = parameters.removesuffix("]").split("-") if parameters else []
+        if self._world and f"n={self._world.size}" in ids:
+            ids.remove(f"n={self._world.size}")
+        return "::".join([*classes, f"{function}[{'-'.join(ids)}]" if ids else function])
+
+    def _default_comm(self) -> MPI.Intracomm | None:
+        if self._world is None and "mpi4py.MPI" not in sys.modules:
+            return None
+        from mpi4py import MPI
+
+        return MPI.COMM_WORLD if self._world or MPI.COMM_WORLD.Get_size() > 1 else None
+
+    def _count(self) -> None:
+        self._checks.count("buffers checked")
+
+    def _nothing_checked(self, message: str) -> None:
+        self._fail("nothing-checked", message)
+
+    def _fail(self, rule: str, message: str) -> None:
+        self._checks.enforce(Report([Finding(rule, message, location=user_location())]))
+
+
+@contextlib.contextmanager
+def opened(item: pytest.Item) -> Iterator[Buffers]:
+    """The fixture's life: swept when the test's body ends, and again after the teardown."""
+    buffers, checks = Buffers(item), checks_for(item)
+    checks.at_end(buffers._sweep, even_after_failure=True)
+    checks.at_end(buffers._judge_updates)
+    yield buffers
+    # Fixtures that use ours have ended since, and with them their `with buffers.watch` blocks.
+    if buffers._reported is not None:
+        checks.enforce(buffers._sweep())
