@@ -1,0 +1,1 @@
+"""The search for a workload under which a simpy model breaks its ceiling."""
