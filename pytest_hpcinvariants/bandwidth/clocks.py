@@ -1,0 +1,118 @@
+"""Puts the ranks' times on one clock, with a bound on the error.
+
+Each rank converts its times to its host's monotonic clock, which all processes of a host share.
+A barrier ties the hosts together: there is an instant at which every rank is inside it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from pytest_hpcinvariants.bandwidth.transfers import Transfers
+
+Clock = Callable[[], float]
+
+# How fast a clock may run off: the most by which NTP bends one.
+_DRIFT = 500e-6
+_BARRIERS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Meeting:
+    """A rank's readings of its host's clock on entering and on leaving each barrier."""
+
+    host: str
+    entered: list[float]
+    left: list[float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shift:
+    """Seconds to add to a time, which is then right to within `error`."""
+
+    by: float = 0.0
+    error: float = 0.0
+
+
+def meet(barrier: Callable[[], object]) -> Meeting:
+    """Every rank must call this. The first barrier also waits for latecomers, so take a few."""
+    meeting = Meeting(_host(), [], [])
+    for _ in range(_BARRIERS):
+        meeting.entered.append(time.perf_counter())
+        barrier()
+        meeting.left.append(time.perf_counter())
+    return meeting
+
+
+def shift_to_host_clock(
+    transfers: Transfers, meeting: Meeting, chosen: Clock | None, usual: Iterable[Clock]
+) -> Shift | None:
+    """Find the real clock on which the transfers fall between the meeting and now.
+
+    None means that there is none, so the times are simulated or come from another run.
+    """
+    first = float(transfers.origin) + float(transfers.start.min())
+    last = float(transfers.origin) + float(transfers.end.max())
+    began = meeting.entered[0]
+    own = [chosen] if chosen is not None and _keeps_real_time(chosen) else []
+    for clock in [*own, time.perf_counter, *usual]:
+        shift = _compare(clock, began)
+        now = time.perf_counter()
+        if began - shift.error <= first + shift.by and last + shift.by <= now + shift.error:
+            return shift
+    return None
+
+
+def shifts_between_hosts(
+    meetings: Iterable[Meeting], latest: Mapping[str, float]
+) -> dict[str, Shift]:
+    """By host, the shift to seconds since a barrier. `latest` is each host's last time in use."""
+    by_host: dict[str, list[Meeting]] = {host: [] for host in latest}
+    for meeting in meetings:
+        by_host.get(meeting.host, []).append(meeting)
+
+    def shift_at(barrier: int, host: str) -> Shift:
+        low = max(meeting.entered[barrier] for meeting in by_host[host])
+        high = min(meeting.left[barrier] for meeting in by_host[host])
+        error = abs(high - low) / 2 + _DRIFT * abs(latest[host] - low)
+        return Shift(-(low + high) / 2, error if len(latest) > 1 else 0.0)
+
+    options = ({host: shift_at(barrier, host) for host in latest} for barrier in range(_BARRIERS))
+    return min(options, key=lambda shifts: max(shift.error for shift in shifts.values()))
+
+
+def _compare(clock: Clock, began: float) -> Shift:
+    if clock is time.perf_counter:
+        return Shift()
+    samples = [(time.perf_counter(), clock(), time.perf_counter()) for _ in range(5)]
+    before, reading, after = min(samples, key=lambda sample: sample[2] - sample[0])
+    # One microsecond covers the step of `gettimeofday`, and floats near the Unix epoch.
+    error = (after - before) / 2 + _DRIFT * (after - began) + 1e-6
+    return Shift((before + after) / 2 - reading, error)
+
+
+def _keeps_real_time(clock: Clock) -> bool:
+    """A simulated clock stands still once its test is over."""
+    try:
+        before, first = time.perf_counter(), clock()
+        time.sleep(0.02)
+        moved = clock() - first
+    except Exception:
+        return False  # A scripted clock that has run out of readings.
+    return bool(0.005 < moved < 2 * (time.perf_counter() - before))
+
+
+def _host() -> str:
+    """Equal only for processes that read the same monotonic clock. A host name does not say so."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return uuid.uuid4().hex
+    with contextlib.suppress(OSError):
+        return f"{boot} {Path('/proc/self/ns/time').readlink()}"
+    return boot

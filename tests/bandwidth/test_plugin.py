@@ -1,0 +1,128 @@
+import xml.etree.ElementTree as ET
+
+import pytest
+
+TESTS = """
+import pytest, simpy
+from pytest_hpcinvariants import InvariantError
+from pytest_hpcinvariants.bandwidth import SharedLink
+
+limited = pytest.mark.bandwidth(limit="100 B/s")
+
+@limited
+def test_within(bandwidth):
+    bandwidth.record(100, 0, 1)
+    bandwidth.begin("still open", 10**9)
+
+@limited
+def test_over(bandwidth): bandwidth.record(300, 0, 1)
+
+@limited
+@pytest.mark.xfail(strict=True)
+def test_xfail(bandwidth): bandwidth.record(300, 0, 1)
+
+@limited
+@pytest.mark.hpc_ignore("bandwidth-ceiling")
+def test_ignored(bandwidth): bandwidth.record(300, 0, 1)
+
+@limited
+def test_marker_alone(): pass
+
+def test_fixture_alone(bandwidth): pass
+
+def test_no_ceiling(bandwidth): bandwidth.record(1, 0, 1)
+
+@limited
+def test_caught_stress(bandwidth):
+    with pytest.raises(InvariantError):
+        bandwidth.stress(lambda env: lambda nbytes: env.timeout(nbytes / 100))
+
+@limited
+def test_stress(bandwidth):
+    bandwidth.stress(lambda env: lambda nbytes: env.timeout(nbytes / 100))
+
+@pytest.mark.parametrize("disk_limit", [100, 50])
+def test_links(bandwidth, disk_limit):
+    env = simpy.Environment()
+    disk, net = bandwidth.link("disk", limit=disk_limit), bandwidth.link("net", limit=100)
+    bandwidth.use_clock(env)
+    with disk.transfer(100), net.transfer(100):
+        env.run(SharedLink(env, 100).transfer(100))
+
+@limited
+def test_idle_link(bandwidth):
+    bandwidth.record(1, 0, 1)
+    bandwidth.link("disk", limit=1)
+
+@pytest.mark.bandwidth(limit="10 gb/s")
+def test_ambiguous(): pass
+
+@pytest.mark.bandwidth(limt=1)
+def test_misspelt(bandwidth): pass
+
+@pytest.mark.bandwidth(latency=1)
+def test_no_limit(bandwidth): pass
+
+@pytest.mark.bandwidth(limit=1, across_ranks=True)
+def test_no_ranks(bandwidth): pass
+"""
+EXPECTED = {
+    "test_within": ("passed", ""),
+    "test_over": ("failure", "[bandwidth-ceiling] 1 transfer moved 300 B in 1.00 s"),
+    "test_xfail": ("skipped", ""),
+    "test_ignored": ("passed", ""),
+    "test_marker_alone": ("failure", "[nothing-checked] no transfer finished"),
+    "test_fixture_alone": ("failure", "[nothing-checked] the test has no ceiling"),
+    "test_no_ceiling": ("failure", "there is no ceiling to check against"),
+    "test_caught_stress": ("passed", ""),
+    "test_stress": ("failure", "bandwidth.stress(model, workload=[(0.0, "),
+    "test_links[100]": ("passed", ""),
+    "test_links[50]": ("failure", "[bandwidth-ceiling] link 'disk': 1 transfer"),
+    "test_idle_link": ("failure", "[nothing-checked] link 'disk'"),
+    "test_ambiguous": ("error", "could mean bits or bytes"),
+    "test_misspelt": ("error", "did you mean 'limit'"),
+    "test_no_limit": ("error", "needs a limit"),
+    "test_no_ranks": ("error", "across_ranks=True needs ranks"),
+}
+
+
+def test_the_marker_and_the_fixture_in_a_real_run(run, pytester):
+    result = run(TESTS, "--junitxml=out.xml", "--strict-markers")
+    cases = {
+        case.get("name"): case for case in ET.parse(pytester.path / "out.xml").iter("testcase")
+    }
+    assert cases.keys() == EXPECTED.keys()
+    for name, (outcome, text) in EXPECTED.items():
+        [verdict] = [child for child in cases[name] if child.tag != "properties"] or [None]
+        assert ("passed" if verdict is None else verdict.tag) == outcome, name
+        assert not text or text in verdict.text, name
+    result.stdout.fnmatch_lines(["*|=*=|*300 B   test_it.py:13"])
+    result.stdout.fnmatch_lines(["transfers checked: *", "transfers left out: 1", "stress work*"])
+    result.stdout.no_fnmatch_line("*pytest_hpcinvariants/*")
+
+
+def test_plots_get_safe_and_distinct_names_inside_the_folder(run, pytester):
+    pytest.importorskip("matplotlib")
+    source = r"""
+        import pytest
+
+        pytestmark = pytest.mark.bandwidth(limit=100)
+
+        @pytest.mark.parametrize("nbytes", [100, 300], ids=["../a $x^$", "../a ?x^?"])
+        def test_it(bandwidth, nbytes): bandwidth.record(nbytes, 0, 1)
+
+        def test_stress(bandwidth): bandwidth.stress(lambda env: lambda n: env.timeout(0))
+    """
+    result = run(source, "--hpc-plots=my plots/new", "-W", "error")
+    result.assert_outcomes(passed=1, failed=2)
+    files = list(pytester.path.rglob("*.png"))
+    assert [file.parent for file in files] == [pytester.path / "my plots/new"] * 3
+    assert all(file.read_bytes().startswith(b"\x89PNG") for file in files)
+    result.stdout.fnmatch_lines(["Plot: *my plots/new/test_it-py-test_it-a-x-*.png"])
+
+
+def test_plots_without_matplotlib_are_a_usage_error(run, pytester):
+    pytester.makeconftest("import sys; sys.modules['matplotlib'] = None")
+    result = run("def test_it(): pass", "--hpc-plots=plots")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*--hpc-plots: plots need matplotlib: pip install*"])

@@ -1,0 +1,84 @@
+import gzip
+import json
+
+import pytest
+
+from pytest_hpcinvariants.bandwidth import Ceiling, Recorder
+
+EPOCH = 1_700_000_000_000_000
+
+
+def event(name, ts, dur, nbytes, cat="gpu_memcpy"):
+    return {"ph": "X", "cat": cat, "name": name, "ts": ts, "dur": dur, "args": {"bytes": nbytes}}
+
+
+def profile(*events, **header):
+    return json.dumps({**header, "traceEvents": events}, indent=1)
+
+
+KINETO = profile(
+    {"ph": "X", "name": "aten::zeros", "ts": EPOCH, "dur": 5, "args": {}},
+    {"ph": "i", "name": "[memory]", "ts": EPOCH, "args": {"bytes": 99}},
+    event("Memcpy HtoD (Pinned -> Device)", EPOCH + 1, 3, 1000),
+    event("Memcpy DtoH (Device -> Pinned)", EPOCH + 8, 1, 2000),
+    event("Memset (Device)", EPOCH + 9, 1, 3000, cat="gpu_memset"),
+    distributedInfo={"rank": 3},
+)
+
+
+def test_copies_keep_their_microseconds_far_from_zero(read, rows):
+    transfers = read(gzip.compress(KINETO.encode()), "trace.json.gz")
+    assert rows(transfers) == [(0, 3e-6, 1000), (7e-6, 8e-6, 2000)]
+    assert Ceiling("1 MB/s").check(transfers).window[0] == (EPOCH + 1) / 1e6
+
+
+def test_events_are_selected(read):
+    assert read(KINETO, direction="htod").nbytes.tolist() == [1000]
+    assert read(KINETO, name="memset").nbytes.tolist() == [3000]
+    assert len(read(KINETO, rank=3)) == 2
+    with pytest.raises(ValueError, match="its ranks are '3'"):
+        read(KINETO, rank=0)
+
+
+@pytest.mark.parametrize(("apart", "ok"), [(0, False), (100, True)])
+def test_two_profiles_stay_on_one_clock(read, apart, ok):
+    recorder = Recorder(Ceiling("1 GB/s"))
+    recorder.add(read(profile(event("a", EPOCH, 100, 100_000))))
+    recorder.add(
+        read(profile(event("b", 5 + apart, 100, 100_000), baseTimeNanoseconds=EPOCH * 1000))
+    )
+    assert recorder.check().ok == ok
+
+
+def test_whole_microseconds_bring_their_resolution(read):
+    assert Ceiling("1 GB/s").check(read(profile(event("a", 0, 1, 1900)))).ok
+    assert not Ceiling("1 GB/s").check(read(profile(event("a", 0.25, 1, 1900)))).ok
+
+
+def test_an_open_list_of_begin_and_end_events(read, rows):
+    text = """[
+        {"ph": "B", "name": "send", "tid": 1, "ts": 10, "args": {"size": 64}},
+        {"ph": "B", "name": "pack", "tid": 1, "ts": 11},
+        {"ph": "B", "name": "send", "tid": 2, "ts": 12},
+        {"ph": "E", "tid": 1, "ts": 13},
+        {"ph": "E", "tid": 1, "ts": 20},
+        {"ph": "E", "tid": 2, "ts": "30", "args": {"size": 32}},
+    """
+    assert rows(read(text, columns={"bytes": "size"})) == [(10e-6, 20e-6, 64), (12e-6, 30e-6, 32)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (KINETO[:200], r"line \d+: the JSON is broken or cut short"),
+        ('{"jobs": []}', "no list of .traceEvents"),
+        (profile(), "no event with a duration has args.bytes"),
+        (profile(event("copy", 0, None, 1)), r"event 0 \(copy\): dur is None"),
+        (profile(event("copy", 0, -1, 1)), r"event 0 \(copy\): the end .* is before the start"),
+        (profile(event("copy", 0, 1, float("nan"))), "bytes is nan"),
+        ('[{"ph": "E", "ts": 1, "args": {"bytes": 1}}]', "no event began"),
+    ],
+)
+def test_a_wrong_file_gets_its_place_and_cause(text, message, read):
+    with pytest.raises(ValueError, match=message):
+        read(text)

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from pytest_hpcinvariants.bandwidth import Ceiling
+
+LOG = "2, 500000, 0, 4096, 0\n10, 2000000, 1, 65536, 4096, 0x0000\n11, 1000, 2, 1048576, 0\n"
+
+
+def test_an_entry_is_stamped_at_its_end_and_trims_move_nothing(read, rows):
+    expected = [(0.0015, 0.002, 4096), (0.008, 0.010, 65536)]
+    np.testing.assert_allclose(rows(read(LOG, "job_lat.1.log")), expected)
+    assert read(LOG, direction="write").nbytes.tolist() == [65536]
+    assert read(LOG, direction="trim").nbytes.tolist() == [1048576]
+
+
+def test_the_millisecond_clock_raises_no_false_alarm(read):
+    at_100_mb_a_second = "".join(f"{i // 10}, 100000, 0, 10000, 0\n" for i in range(1, 1001))
+    assert Ceiling("100 MB/s").check(read(at_100_mb_a_second)).ok
+    assert not Ceiling("98 MB/s").check(read(at_100_mb_a_second)).ok
+
+
+@pytest.mark.parametrize(
+    ("text", "file", "message"),
+    [
+        ("500, 81234, 1, 0, 0\n", "a_lat.1.log", "line 1: a block size of 0 marks an averaged log"),
+        (LOG + "12, 30", "a_lat.1.log", "line 4: '12, 30' is not a fio entry"),
+        (LOG + "12, 30, 7, 512", "a_lat.1.log", "line 4: direction 7"),
+        (LOG, "a_bw.1.log", "fio's bw log"),
+        (LOG, "a_slat.log", "fio's slat log"),
+    ],
+)
+def test_other_logs_are_refused(text, file, message, read):
+    with pytest.raises(ValueError, match=message):
+        read(text, file)

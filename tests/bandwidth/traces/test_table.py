@@ -1,0 +1,93 @@
+import gzip
+
+import pytest
+
+CLEAN = "start,end,bytes\n0.5,1.25,4096\n1200,1300.5,1048576\n"
+ROWS = [(0.5, 1.25, 4096), (1200, 1300.5, 1048576)]
+AS_SAVED = {
+    "clean": CLEAN,
+    "bom": "\ufeff" + CLEAN,
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "code page": ("Messung für März\n" + CLEAN).encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", "   "),
+    "padding": CLEAN.replace(",", " , "),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": "sep=;\n" + CLEAN.replace(",", ";").replace(".", ","),
+    "german groups": "start;end;bytes\n0,5;1,25;4.096\n1.200;1.300,5;1.048.576\n",
+    "french groups": "start;end;bytes\n0,5;1,25;4\u202f096\n1 200;1 300,5;1\u00a0048\u00a0576\n",
+    "quoted groups": '"start","end","bytes"\n0.5,1.25,"4,096"\n"1,200","1,300.5","1,048,576"\n',
+    "case and order": 'Bytes,note,END, Start\n4096,"a,\nb",1.25,.5\n1048576,,1.3005E+3,1200',
+    "title": "Run 7: start and end, in seconds\n,,\n\n" + CLEAN,
+    "comment header": "# " + CLEAN,
+    "empty rows": CLEAN.replace("\n", ",\n,,,\n\n  \n"),
+    "joined files": "start,end,bytes\n0.5,1.25,4096\nstart,end,bytes\n1200,1300.5,1048576\n",
+    "units in headings": "start_ms,End [s],bytes (KiB)\n500,1.25,4\n1200000,1300.5,1024\n",
+    "units in cells": "start,end,bytes\n500 ms,1.25 s,4 KiB\n20 min,1300.5,1MiB\n",
+    "duration": "start,duration,bytes\n0.5,0.75,4096\n1200,100.5,1048576\n",
+    "time stamps": "start,end,bytes\n1970-01-01 00:00:00.5,1970-01-01T00:00:01.25Z,4096\n"
+    "1970-01-01T01:20:00+01:00,1970-01-01T00:21:40.500+0000,1048576\n",
+}
+
+
+@pytest.mark.parametrize("form", AS_SAVED)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(form, read, rows):
+    assert rows(read(AS_SAVED[form])) == ROWS
+
+
+def test_other_columns_can_be_named(read, rows):
+    text = "T0,Done At,size,bytes\n500,1250,4096,9\n1200000,1300500,1048576,9\n"
+    columns = {"start": "t0", "end": "done at", "bytes": "Size"}
+    assert rows(read(text, columns=columns, time_unit="ms")) == ROWS
+
+
+def test_the_decimal_mark_settles_an_ambiguous_file(read, rows):
+    text = "start;end;bytes\n1.234;2.000;5\n"
+    assert rows(read(text, decimal=".")) == [(1.234, 2, 5)]
+    assert rows(read(text, decimal=",")) == [(1234, 2000, 5)]
+
+
+def test_rows_are_selected_and_keep_their_lines(read):
+    text = "\nstart,end,bytes,Direction,rank,name\n0,1,1,Read,0,halo x\n\n0,1,2,write,1,halo y\n"
+    assert read(text, direction="read").nbytes.tolist() == [1]
+    assert read(text, rank=[0, 1], name="HALO").nbytes.tolist() == [1, 2]
+    assert read(text, rank=1).labels.tolist() == ["run.csv:5"]
+    with pytest.raises(ValueError, match=r"no transfer matches.*directions are 'Read', 'write'"):
+        read(text, direction="send")
+    with pytest.raises(ValueError, match="none has a rank"):
+        read(CLEAN, rank=0)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "run.csv: it is empty"),
+        ("start,end,bytes\n", "run.csv: it holds no transfer"),
+        ("title\nstart,end,size\n0,1,2", "line 2: no header names the column 'bytes'.*'size'"),
+        ("0,1,1,4096\n", "line 1: no header"),
+        ("start,end,bytes,Bytes\n0,1,2,3", "line 1: 'bytes' and 'Bytes' could both be"),
+        ("start,end,bytes (kb)\n0,1,2", "line 1: .*bits or bytes"),
+        ("start (ticks),end,bytes\n0,1,2", "line 1: .*unknown unit 'ticks'"),
+        ("start;end;bytes\n1.234;2.000;5", "line 2: '1.234' could have a decimal mark"),
+        ("start;end;bytes\n1;2;65,536", "line 2: '65,536' could have a decimal mark"),
+        ("start;end;bytes\n0,5;2;65,536", "line 2: bytes is '65,536'"),
+        ("start;end;bytes\n0,5;1;5\n0.5;1;5", "line 3: start is '0.5': .*decimal mark is ','"),
+        (CLEAN + "0,5,1,5,4096", "line 4: the row has 5 cells and the header 3"),
+        (CLEAN + "0,1", "line 4: bytes is empty"),
+        (CLEAN + "Total,,1052672", "line 4: start is 'Total'"),
+        (CLEAN + "\n0,NaN,1", "line 5: end is 'NaN'"),
+        (CLEAN + "0,1e999,1", "line 4: end is inf"),
+        (CLEAN + "2,1,1", "line 4: the end .* is before the start"),
+        (CLEAN + "0,1,-1", "line 4: the size is negative"),
+        ('start,end,bytes,note\n0,1,1,"open\n0,1,999,x\n', "line 2: .*quote"),
+        (CLEAN + "\0\0\0", "line 4: it holds binary data"),
+        ("PK\x03\x04", "save it as CSV"),
+    ],
+)
+def test_a_wrong_or_ambiguous_file_gets_its_line_and_cause(text, message, read):
+    with pytest.raises(ValueError, match=message) as caught:
+        read(text)
+    assert "run.csv" in str(caught.value)
