@@ -87,7 +87,7 @@ class Guard:
     def check_written(self, view: Array, buffer: object) -> Report:
         """Report the items of `view`, a part of our array, that still hold their poison."""
         found = describe_marked(self._poison.unwritten(view), "never written")
-        if not found and not (view.nbytes and self._poison.is_intact(view)):
+        if not found and not self._poison.is_undecidable(view):
             return Report()
         subject = f"{name_of(buffer)} ({describe(view)})"
         if not found:

@@ -48,8 +48,10 @@ class Poison:
             mask |= same.any(axis=tuple(range(view.ndim, leaf.ndim)))
         return mask
 
-    def is_intact(self, view: Array) -> bool:
-        return all(self._matches(leaf).all() for leaf in _leaves(view))
+    def is_undecidable(self, view: Array) -> bool:
+        """True for a view that is all poison, but shorter than a run that would prove it."""
+        is_short = any(view.size < _telling_run(leaf) for leaf in _leaves(view))
+        return is_short and all(self._matches(leaf).all() for leaf in _leaves(view))
 
     def _matches(self, leaf: Array) -> Array:
         same = np.zeros(leaf.shape, bool)
@@ -106,7 +108,7 @@ def _long_runs(same: Array, run: int) -> Array:
         lines.append((same.reshape(-1), kept.reshape(-1)))
     for source, target in lines:
         count = max(0, len(source) - run + 1)
-        starts = source[:count].copy()
+        starts = source[:count].copy(order="K")
         for shift in range(1, run):
             starts &= source[shift : shift + count]
         for shift in range(run):

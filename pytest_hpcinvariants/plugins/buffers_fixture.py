@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -51,14 +51,11 @@ class Buffers:
         self._count()
         return Snapshot(buffer, digest=digest)
 
-    @contextlib.contextmanager
-    def unchanged(self, *buffers: Any, digest: bool = False) -> Iterator[None]:
+    def unchanged(self, *buffers: Any, digest: bool = False) -> _Unchanged:
         """Fail at the end of the block if it changed one bit of these buffers."""
         if not buffers:
             self._nothing_checked("buffers.unchanged() was given no buffer")
-        snapshots = [self.snapshot(buffer, digest=digest) for buffer in buffers]
-        yield
-        self._checks.enforce(Report([f for snapshot in snapshots for f in findings_of(snapshot)]))
+        return _Unchanged(lambda: [self.snapshot(buffer, digest=digest) for buffer in buffers])
 
     def guarded(
         self,
@@ -200,6 +197,20 @@ class Buffers:
 
     def _fail(self, rule: str, message: str) -> None:
         self._checks.enforce(Report([Finding(rule, message, location=user_location())]))
+
+
+class _Unchanged:
+    """A class, since a generator would put a frame of contextlib into each failure."""
+
+    def __init__(self, take_snapshots: Callable[[], list[Snapshot]]) -> None:
+        self._take_snapshots = take_snapshots
+
+    def __enter__(self) -> None:
+        self._snapshots = self._take_snapshots()
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        if error_type is None:
+            Report([f for snap in self._snapshots for f in findings_of(snap)]).raise_for_errors()
 
 
 @contextlib.contextmanager
