@@ -50,6 +50,7 @@ class Checks:
         self._pending: list[tuple[Callable[[], Report], bool]] = []
         self._findings: list[Finding] = []
         self._counts: collections.Counter[str] = collections.Counter()
+        self._notes: list[str] = []
         self._shared: dict[str, Any] = {}
 
     def at_end(self, check: Callable[[], Report], even_after_failure: bool = False) -> None:
@@ -74,6 +75,10 @@ class Checks:
     def count(self, label: str, amount: int = 1) -> None:
         """Add to a figure of the end-of-run summary, such as "transfers checked"."""
         self._counts[label] += amount
+
+    def note(self, line: str) -> None:
+        """Add a line about this test to the end-of-run summary."""
+        self._notes.append(f"{self._item.nodeid}: {line}")
 
     def enforce(self, report: Report) -> None:
         """Warn of the report's warnings and raise for its errors, less the ignored rules."""
@@ -113,6 +118,8 @@ class Checks:
         if self._counts:
             vars(report)["hpc_counts"] = dict(self._counts)
             self._counts.clear()
+        if self._notes:
+            vars(report)["hpc_notes"], self._notes = self._notes, []
         if self._shared:
             vars(report)["hpc_shared"], self._shared = self._shared, {}
         if WORLD not in self._item.config.stash:

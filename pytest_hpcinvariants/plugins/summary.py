@@ -8,6 +8,8 @@ import pytest
 
 from pytest_hpcinvariants.findings import Finding
 
+_MAX_NOTES = 10
+
 
 class Summary:
     """Adds up what reports carry, so that it works whichever process made them."""
@@ -15,16 +17,22 @@ class Summary:
     def __init__(self) -> None:
         self._counts: collections.Counter[str] = collections.Counter()
         self._findings: collections.Counter[str] = collections.Counter()
+        self._notes: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._counts.update(getattr(report, "hpc_counts", ()))
         self._findings.update(finding["rule"] for finding in getattr(report, "hpc_findings", ()))
+        self._notes += getattr(report, "hpc_notes", ())
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         lines = [f"{label}: {count:,}" for label, count in self._counts.items()]
         if self._findings:
             by_rule = (f"{count:,} [{rule}]" for rule, count in sorted(self._findings.items()))
             lines.append(f"findings: {', '.join(by_rule)}")
+        shown = self._notes if terminalreporter.verbosity > 0 else self._notes[:_MAX_NOTES]
+        lines += shown
+        if len(shown) < len(self._notes):
+            lines.append(f"and {len(self._notes) - len(shown):,} more, which -v shows")
         if lines:
             terminalreporter.write_sep("-", "hpcinvariants")
             for line in lines:

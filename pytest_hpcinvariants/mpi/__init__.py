@@ -1,0 +1,5 @@
+"""Runs things on MPI ranks, and checks a communicator."""
+
+from pytest_hpcinvariants.mpi.sanity import check_comm
+
+__all__ = ["check_comm"]

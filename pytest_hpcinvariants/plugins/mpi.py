@@ -1,1 +1,0 @@
-"""Pytest glue for the mpi family."""

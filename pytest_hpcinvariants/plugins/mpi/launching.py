@@ -1,0 +1,130 @@
+"""Turns the run's options and hooks into launches, within the budgets."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from pytest_hpcinvariants.mpi import gpus, launcher, placement
+from pytest_hpcinvariants.mpi.job import Job, Launch
+from pytest_hpcinvariants.mpi.launcher import Installation, LaunchError
+from pytest_hpcinvariants.mpi.pool import NotEnoughResources
+from pytest_hpcinvariants.mpi.wire import Message
+from pytest_hpcinvariants.plugins.mpi import settings
+from pytest_hpcinvariants.plugins.mpi.marker import Spec
+
+_SITE = pytest.StashKey["Site"]()
+_SCHEDULERS_LAUNCHERS = {"srun", "jsrun", "aprun", "flux", "ibrun"}
+
+
+class Site:
+    """Where and how this run starts ranks."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._settings = settings.read(config)
+        # Given explicitly, it also leaves out what an MPI_Init in this process has set from C.
+        self.environ = placement.without_placement(os.environ)
+        self.environ.pop("PYTEST_CURRENT_TEST", None)
+        #: Closes idle pools. The controller sets it, for `mpiexec` calls that need their slots.
+        self.free_slots: Callable[[], None] = lambda: None
+        self.counts_slots = placement.in_allocation(self.environ) or any(
+            Path(word).name in _SCHEDULERS_LAUNCHERS for word in self._settings.launcher or ()
+        )
+
+    def describe(self) -> str:
+        try:
+            found = self._installation()
+        except LaunchError:
+            library, command = "no MPI library found", None
+        else:
+            library, command = f"{found.vendor.name} {found.version}", found.launcher
+        if self._has_site_hook():
+            command = "from pytest_hpc_launch_command"
+        elif self._settings.launcher:
+            command = " ".join(self._settings.launcher)
+        return f"{library}, launcher {command or 'not found'}"
+
+    def default_command(self, n: int, argv: list[str]) -> list[str]:
+        hostfile = self._settings.hostfile
+        if hostfile is not None and not hostfile.is_file():
+            raise LaunchError(f"there is no file {hostfile}: correct --hpc-hostfile")
+        if self._settings.launcher is None:
+            return self._installation().command(n, argv, hostfile)
+        words = (word.replace("{n}", str(n)) for word in self._settings.launcher)
+        return [*(word.replace("{hostfile}", str(hostfile)) for word in words), *argv]
+
+    def check_budgets(self, spec: Spec) -> None:
+        n = spec.size(self._config)
+        if n > self._settings.max_ranks:
+            raise NotEnoughResources(
+                f"needs {n} ranks, and --hpc-max-ranks is {self._settings.max_ranks}"
+            )
+        if spec.gpus and self._is_one_host():  # other hosts' keepers check for themselves
+            try:
+                gpus.assign(spec.gpus, n - 1, self._settings.gpus, {**self.environ, **spec.env})
+            except gpus.TooFewGpus as shortage:
+                raise NotEnoughResources(str(shortage)) from None
+
+    def launch(self, spec: Spec, order: Message, environ: dict[str, str], cwd: Path) -> Job:
+        n = spec.size(self._config)
+        self.check_budgets(spec)
+        defaults = dict(launcher.PERMISSIONS)
+        if self._settings.launcher is None:
+            with contextlib.suppress(LaunchError):  # a site's hook may not need it
+                defaults |= self._installation().defaults(self._is_one_host() and not spec.gpus)
+        launch = Launch(
+            size=n,
+            command=lambda argv: self._command(n, argv),
+            environ={**defaults, **environ, **spec.env},
+            cwd=cwd,
+            tcp=not self._is_one_host(),
+        )
+        gpu_order = {"gpus": spec.gpus, "gpu_count": self._settings.gpus}
+        return Job.launch(launch, {**order, **gpu_order, "cwd": str(cwd), "env": spec.env})
+
+    def _command(self, n: int, argv: list[str]) -> list[str]:
+        try:
+            command = self._config.hook.pytest_hpc_launch_command(
+                config=self._config, n=n, argv=argv
+            )
+        except LaunchError:
+            raise
+        except Exception as error:
+            raise LaunchError(f"pytest_hpc_launch_command raised {error!r}") from error
+        if not isinstance(command, list | tuple) or not command:
+            raise LaunchError(
+                f"pytest_hpc_launch_command returned {command!r}: "
+                'return a list, such as ["mpiexec", "-n", str(n), *argv]'
+            )
+        return [str(word) for word in command]
+
+    def _is_one_host(self) -> bool:
+        elsewhere = self._settings.launcher or self._settings.hostfile or self._has_site_hook()
+        return not elsewhere and not placement.in_allocation(self.environ)
+
+    def _has_site_hook(self) -> bool:
+        return len(self._config.hook.pytest_hpc_launch_command.get_hookimpls()) > 1
+
+    def _installation(self) -> Installation:
+        if isinstance(self._search_result, LaunchError):
+            raise self._search_result
+        return self._search_result
+
+    @functools.cached_property
+    def _search_result(self) -> Installation | LaunchError:
+        try:
+            return launcher.find_installation(self.environ)
+        except LaunchError as error:
+            return error
+
+
+def site_of(config: pytest.Config) -> Site:
+    if _SITE not in config.stash:
+        config.stash[_SITE] = Site(config)
+    return config.stash[_SITE]

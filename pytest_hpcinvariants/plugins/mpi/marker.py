@@ -1,0 +1,188 @@
+"""Reads the `mpi` marker, and makes one test for each rank count."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import numbers
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pytest
+
+from pytest_hpcinvariants.plugins.mpi import compat, settings
+from pytest_hpcinvariants.plugins.options import bind_marker
+from pytest_hpcinvariants.units import parse_duration
+
+HELP = (
+    "mpi(n=2, timeout=300, isolate=False, env={}, gpus=0, sanitize=False): run this test on n "
+    "MPI ranks; a list for n makes one test for each. isolate gives it fresh ranks, env sets "
+    "variables before they start, and gpus counts for each rank."
+)
+_KEYWORDS = ["n", "timeout", "isolate", "env", "gpus", "sanitize"]
+_PARAMETER = "mpi_ranks"
+_COPY_OF_TEST_CASE = re.compile(r"\[n=\d+\]$")
+_SPEC = pytest.StashKey["Spec"]()
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """What a test asks for. With no `n`, any world of `min_size` ranks or more will do."""
+
+    n: int | None
+    min_size: int
+    timeout: float
+    isolate: bool
+    env: Mapping[str, str]
+    gpus: int
+    sanitize: bool | None
+
+    def size(self, config: pytest.Config) -> int:
+        return self.n or max(self.min_size, settings.read(config).ranks)
+
+
+def is_marked(item: pytest.Item) -> bool:
+    return bool(_markers(item))
+
+
+def spec_of(item: pytest.Item) -> Spec:
+    """Raises `ValueError`, with the remedy, for a marker that makes no sense."""
+    if _SPEC not in item.stash:
+        arguments = _arguments(item)
+        if _is_list(arguments.get("n")):
+            counts = _counts(arguments["n"])
+            arguments["n"] = _parameters(item).get(_PARAMETER, counts[0] if counts[1:] == [] else 0)
+            if not arguments["n"]:
+                raise ValueError(
+                    "a list for n makes several tests, so the marker must be there before they "
+                    "are collected: put it on the function, the class or the module"
+                )
+        item.stash[_SPEC] = make_spec(item.config, arguments)
+    return item.stash[_SPEC]
+
+
+def make_spec(config: pytest.Config, arguments: Mapping[str, Any]) -> Spec:
+    defaults = settings.read(config)
+    given = {keyword: value for keyword, value in arguments.items() if value is not None}
+    for switch in ("isolate", "sanitize"):
+        if not isinstance(given.get(switch, False), bool):
+            raise ValueError(f"{switch}={given[switch]!r} must be True or False")
+    try:
+        timeout = parse_duration(given.get("timeout", defaults.timeout), "timeout")
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    return Spec(
+        n=_whole("n", given["n"], 1) if "n" in given else None,
+        min_size=_whole("min_size", given.get("min_size", 1), 1),
+        timeout=timeout,
+        isolate=given.get("isolate", defaults.isolate),
+        env=_environment(given.get("env", {})),
+        gpus=_whole("gpus", given.get("gpus", 0), 0),
+        sanitize=given.get("sanitize"),
+    )
+
+
+def parametrize(metafunc: pytest.Metafunc) -> None:
+    # A bad marker fails its own test later, instead of the whole module now.
+    with contextlib.suppress(ValueError):
+        arguments = _arguments(metafunc.definition)
+        if _is_list(arguments.get("n")) and not compat.rival(metafunc.definition):
+            counts = _counts(arguments["n"])
+            if _PARAMETER not in metafunc.fixturenames:
+                metafunc.fixturenames.append(_PARAMETER)
+            ids = [arguments.get("id_format", "n={}").format(n) for n in counts]
+            metafunc.parametrize(_PARAMETER, counts, ids=ids)
+
+
+def expand_test_cases(
+    collector: pytest.Class, nodes: Sequence[pytest.Item | pytest.Collector]
+) -> list[pytest.Item | pytest.Collector]:
+    """Pytest cannot parametrize a `unittest.TestCase`, so each count gets a copy of the method."""
+    unittest = sys.modules.get("unittest")
+    if unittest is None or not issubclass(collector.obj, unittest.TestCase):
+        return list(nodes)
+    expanded: list[pytest.Item | pytest.Collector] = []
+    for node in nodes:
+        if _COPY_OF_TEST_CASE.search(node.name):
+            continue  # inherited from a class that was expanded before
+        counts = []
+        if isinstance(node, pytest.Function):
+            with contextlib.suppress(ValueError):
+                n = _arguments(node).get("n")
+                counts = _counts(n) if _is_list(n) else []
+        for n in counts:
+            name = f"{node.name}[n={n}]"
+            setattr(collector.obj, name, getattr(collector.obj, node.name))
+            copy = type(node).from_parent(collector, name=name)
+            copy.add_marker(pytest.mark.mpi(n=n), append=False)
+            expanded.append(copy)
+        if not counts:
+            expanded.append(node)
+    return expanded
+
+
+def order_sets(definition: pytest.Item) -> None:
+    """A set that holds a class or a function is ordered by address, which differs among ranks."""
+    for mark in definition.iter_markers("parametrize"):
+        if len(mark.args) > 1 and isinstance(mark.args[1], set | frozenset):
+            values = sorted(mark.args[1], key=lambda v: re.sub(" at 0x[0-9a-f]+", "", repr(v)))
+            object.__setattr__(mark, "args", (mark.args[0], values, *mark.args[2:]))
+
+
+def _markers(item: pytest.Item) -> list[pytest.Mark]:
+    """Closest first."""
+    names = compat.marker_names(item.config)
+    of_parameter = item.callspec.marks if hasattr(item, "callspec") else []
+    return [mark for mark in [*of_parameter, *item.iter_markers()] if mark.name in names]
+
+
+def _arguments(item: pytest.Item) -> dict[str, Any]:
+    """A closer marker overrides a farther one, keyword by keyword, and adds to its `env`."""
+    merged: dict[str, Any] = {}
+    for mark in reversed(_markers(item)):
+        ours, translated = compat.translate(mark)
+        arguments = bind_marker(ours, _KEYWORDS, positional=1)
+        environment = {
+            **merged.get("env", {}),
+            **translated.get("env", {}),
+            **_environment(arguments.get("env") or {}),
+        }
+        merged |= {**arguments, **translated, "env": environment}
+    return merged
+
+
+def _parameters(item: pytest.Item) -> Mapping[str, Any]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _is_list(n: object) -> bool:
+    return isinstance(n, list | tuple | range | set | frozenset)
+
+
+def _counts(n: Any) -> list[int]:
+    if not n:
+        raise ValueError(f"n={n!r} names no rank count: give one or more, as in n=[1, 2, 4]")
+    counts = list(dict.fromkeys(_whole("n", count, 1) for count in n))
+    return sorted(counts) if isinstance(n, set | frozenset) else counts
+
+
+def _whole(keyword: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(
+            f"{keyword}={value!r} must be a whole number of at least {least}, as in {keyword}=4"
+        )
+    return int(value)
+
+
+def _environment(env: object) -> dict[str, str]:
+    example = 'as in env={"OMP_NUM_THREADS": "2"}'
+    if not isinstance(env, Mapping):
+        raise ValueError(f"env={env!r} must map names to strings, {example}")
+    for name, value in env.items():
+        is_text = isinstance(name, str) and isinstance(value, str | int | os.PathLike)
+        if not is_text or not name or "=" in name or "\0" in f"{name}{value}":
+            raise ValueError(f"env cannot set {name!r} to {value!r}: give strings, {example}")
+    return {name: str(value) for name, value in env.items()}

@@ -1,0 +1,61 @@
+"""The `mpiexec` fixture."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pytest
+
+from pytest_hpcinvariants.mpi.launcher import LaunchError, resolve_program
+from pytest_hpcinvariants.mpi.placement import without_placement
+from pytest_hpcinvariants.mpi.pool import NotEnoughResources
+from pytest_hpcinvariants.mpi.program import CompletedProgram, ProgramError, run_program
+from pytest_hpcinvariants.plugins.checks import WORLD, checks_for
+from pytest_hpcinvariants.plugins.mpi import marker, settings
+from pytest_hpcinvariants.plugins.mpi.launching import site_of
+from pytest_hpcinvariants.plugins.options import misuse
+from pytest_hpcinvariants.units import Quantity
+
+
+class Mpiexec:
+    def __init__(self, item: pytest.Item) -> None:
+        if marker.is_marked(item):
+            misuse(item, "the mpiexec fixture starts ranks itself: take the mpi marker off")
+        if WORLD in item.config.stash or settings.read(item.config).in_place:
+            pytest.skip("mpiexec cannot start ranks from inside a rank: run plain pytest")
+        self._item = item
+
+    def __call__(
+        self,
+        argv: Sequence[str | os.PathLike[str]],
+        n: int | None = None,
+        *,
+        timeout: Quantity | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        gpus: int = 0,
+    ) -> CompletedProgram:
+        if isinstance(argv, str | os.PathLike) or not argv:
+            raise ValueError(f'argv={argv!r} must be a list, such as ["./solver", "input.nml"]')
+        config = self._item.config
+        spec = marker.make_spec(config, {"n": n, "timeout": timeout, "env": env, "gpus": gpus})
+        environ = without_placement(os.environ)
+        words = [str(word) for word in argv]
+        if os.sep not in words[0]:
+            words[0] = resolve_program(words[0], {**environ, **spec.env}) or words[0]
+        folder = Path(cwd or ".").resolve()
+        if not folder.is_dir():
+            raise ValueError(f"cwd={cwd!r} is not a folder")
+        site = site_of(config)
+        site.free_slots()
+        try:
+            order = {"argv": words, "is_pytest": False, "live": True}
+            completed = run_program(site.launch(spec, order, environ, folder), spec.timeout)
+        except NotEnoughResources as shortage:
+            raise pytest.skip.Exception(str(shortage)) from None
+        except (LaunchError, ProgramError) as error:
+            raise pytest.fail.Exception(f"mpiexec of {argv[0]}: {error}") from None
+        checks_for(self._item).count("programs run on ranks")
+        return completed

@@ -1,0 +1,104 @@
+"""The run's MPI options."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from pytest_hpcinvariants.mpi.placement import placement
+from pytest_hpcinvariants.plugins.options import add_option, get_option
+from pytest_hpcinvariants.units import parse_duration
+
+#: A typing mistake must not become a fork bomb.
+MAX_RANKS = 2**16
+#: As it was before any conftest or test module changed it, which the ranks do for themselves.
+INITIAL_SYS_PATH = list(sys.path)
+
+_SETTINGS = pytest.StashKey["Settings"]()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    ranks: int
+    max_ranks: int
+    timeout: float
+    isolate: bool
+    launcher: list[str] | None
+    hostfile: Path | None
+    gpus: int | None
+    #: A launcher started this pytest, so we launch nothing.
+    in_place: bool
+
+
+def add_options(parser: pytest.Parser) -> None:
+    add_option(parser, "--hpc-ranks", "Ranks for an mpi marker that gives no n (default: 2).", "N")
+    add_option(parser, "--hpc-max-ranks", "Skip tests that need more ranks than this.", "N")
+    add_option(
+        parser,
+        "--hpc-timeout",
+        'Time limit of a test on ranks, in seconds or as "2 min"; 0 for none (default: 300).',
+        "TIME",
+    )
+    add_option(parser, "--hpc-isolate", "Start fresh ranks for every test.")
+    add_option(
+        parser,
+        "--hpc-launcher",
+        'The command that starts ranks, such as "srun --mpi=pmi2 -n {n}" '
+        "(default: the mpiexec of the MPI that mpi4py loads).",
+        "COMMAND",
+    )
+    add_option(parser, "--hpc-hostfile", "Put ranks on the hosts of this launcher file.", "FILE")
+    add_option(parser, "--hpc-gpus", "The number of GPUs on each host (default: detected).", "N")
+
+
+def read(config: pytest.Config) -> Settings:
+    if _SETTINGS not in config.stash:
+        config.stash[_SETTINGS] = _read(config)
+    return config.stash[_SETTINGS]
+
+
+def _read(config: pytest.Config) -> Settings:
+    launcher = get_option(config, "--hpc-launcher", _split_launcher, None)
+    hostfile = get_option(config, "--hpc-hostfile", Path, None)
+    if hostfile is not None:
+        from_ini = config.getoption("hpc_hostfile") is None
+        hostfile = (config.rootpath if from_ini else config.invocation_params.dir) / hostfile
+    if launcher and (hostfile is not None) != any("{hostfile}" in word for word in launcher):
+        raise pytest.UsageError(
+            "--hpc-hostfile and a {hostfile} in --hpc-launcher go together, as in "
+            '--hpc-hostfile=hosts --hpc-launcher="mpiexec -f {hostfile} -n {n}"'
+        )
+    place = placement(os.environ)
+    return Settings(
+        ranks=get_option(config, "--hpc-ranks", _count(1), 2),
+        max_ranks=get_option(config, "--hpc-max-ranks", _count(0), MAX_RANKS),
+        timeout=get_option(config, "--hpc-timeout", lambda v: parse_duration(v, "timeout"), 300.0),
+        isolate=get_option(config, "--hpc-isolate", bool, False),
+        launcher=launcher,
+        hostfile=hostfile,
+        gpus=get_option(config, "--hpc-gpus", _count(0), None),
+        # A shell from `srun --pty` is a job of one, in which a launcher may well be wanted.
+        in_place=place is not None and not (launcher and place.size == 1),
+    )
+
+
+def _split_launcher(template: str) -> list[str]:
+    words = shlex.split(template)
+    if not words:
+        raise ValueError('give a command, such as "srun --mpi=pmi2 -n {n}"')
+    return words if any("{n}" in word for word in words) else [*words, "-n", "{n}"]
+
+
+def _count(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or not least <= int(text) <= MAX_RANKS:
+            raise ValueError(f"{text!r} is not a whole number from {least} to {MAX_RANKS}")
+        return int(text)
+
+    return parse
