@@ -99,7 +99,6 @@ def check_speed(
     if not len(transfers):
         return CeilingReport([Finding("nothing-checked", "there is no transfer to check")])
     resolution = max(ceiling.resolution, transfers.resolution)
-    among = np.arange(len(transfers)) if among is None else among
     excess, inside, broken = _search(ceiling, transfers, among, resolution + skew)
     first, last = float(transfers.start[inside].min()), float(transfers.end[inside].max())
     needed = ceiling.latency + float(transfers.nbytes[inside].sum()) / ceiling.limit
@@ -107,7 +106,7 @@ def check_speed(
         excess_bytes=max(excess, 0.0),
         window=(float(transfers.origin) + first, float(transfers.origin) + last),
         ratio=needed / (last - first) if last > first else math.inf if needed else 0.0,
-        indices=np.sort(inside),
+        indices=inside,
     )
     if broken:
         message = messages.over_ceiling(ceiling, transfers, report, resolution + skew)
@@ -141,17 +140,21 @@ def check_floor(ceiling: Ceiling, transfers: Transfers, busy: float | None = Non
 
 
 def _search(
-    ceiling: Ceiling, transfers: Transfers, among: Indices, resolution: float
+    ceiling: Ceiling, transfers: Transfers, among: Indices | None, resolution: float
 ) -> tuple[float, Indices, bool]:
     """The worst window's excess, its transfers, and whether it breaks the ceiling."""
     # An empty transfer is never the reason for an excess, and would hide the window of interest.
-    has_bytes = transfers.nbytes[among] > 0
-    kept = among[has_bytes] if has_bytes.any() else among[:1]
-    zero = transfers.start.min()
-    size = transfers.nbytes[kept]
-    due = transfers.end[kept] - zero + resolution
+    size = transfers.nbytes
+    kept = np.flatnonzero(size) if among is None else among[size[among] > 0]
+    if not len(kept):
+        kept = np.arange(1)
+    start, end = transfers.start, transfers.end
+    if len(kept) < len(size):
+        start, end, size = start[kept], end[kept], size[kept]
+    zero = start.min()
+    due = end - zero + resolution
     # One that is shorter than the latency has its own finding, and counts as instantaneous here.
-    release = np.minimum(transfers.start[kept] - zero + ceiling.latency, due)
+    release = np.minimum(start - zero + ceiling.latency, due)
     step_bytes = _clock_step(transfers) * ceiling.limit
 
     def breaks(excess: float, drift: float = 0.0) -> bool:

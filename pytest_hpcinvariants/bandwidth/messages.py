@@ -43,7 +43,7 @@ def over_ceiling(
     if ceiling.burst:
         advice += f"; the ceiling has {format_size(ceiling.burst)}"
     advice += "."
-    if resolution:
+    if resolution >= 1e-9:
         advice += f" The clock was given {format_duration(resolution)} of leeway."
     elif took == 0:
         advice += " If the clock is coarse, give its step as resolution=."
@@ -89,6 +89,8 @@ def _timeline(transfers: Transfers, chosen: Indices) -> str:
 
     # Enough decimals to tell the ends apart, however far the clock is from zero.
     decimals = min(max(3 - math.floor(math.log10(last - first)), 0), 15) if last > first else 9
+    magnitude = abs(float(transfers.origin) + last) or 1
+    decimals = min(decimals, max(15 - math.floor(math.log10(magnitude)), 0))
     left, right = (
         f"{np.format_float_positional(float(transfers.origin) + time, decimals, trim='-')} s"
         for time in (first, last)

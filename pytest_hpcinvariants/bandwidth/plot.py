@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from typing import Any
 
@@ -17,6 +18,7 @@ from pytest_hpcinvariants.bandwidth.transfers import Floats, Transfers
 from pytest_hpcinvariants.units import format_rate, format_size, plural
 
 _MAX_POINTS = 4000
+_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")
 _BYTES_COLOUR = "#1f5fa8"
 
 
@@ -36,7 +38,7 @@ def draw(title: str, ceiling: Ceiling, transfers: Transfers, report: CeilingRepo
     mark: dict[str, Any] = {"color": "#d62728" if is_over else "#2ca02c", "label": "worst window"}
     for axes in (whole, zoom):
         # The edge keeps a window of next to no length visible.
-        axes.axvspan(start[inside].min(), end[inside].max(), alpha=0.18, linewidth=2, **mark)
+        axes.axvspan(start[inside].min(), end[inside].max(), alpha=0.15, linewidth=2, **mark)
     whole.set_title(f"Whole run: {plural(len(transfers), 'transfer')}", fontsize=10)
     whole.legend(loc="upper left", fontsize=9)
     excess = f", {format_size(report.excess_bytes)} over" if is_over else ""
@@ -48,19 +50,22 @@ def _panel(axes: Axes, ceiling: Ceiling, start: Floats, end: Floats, nbytes: Flo
     order = np.argsort(end)
     first, last = start.min(), end.max()
     times = np.concatenate([[first], end[order]])
-    finished = np.concatenate([[0], np.cumsum(nbytes[order])])
+    power = min(int(math.log(max(nbytes.sum(), 1), 1024)), len(_UNITS) - 1)
+    unit = 1024.0**power
+    finished = np.concatenate([[0], np.cumsum(nbytes[order])]) / unit
     kept = np.linspace(0, len(times) - 1, min(len(times), _MAX_POINTS)).round().astype(int)
     axes.step(
         times[kept], finished[kept], where="post", color=_BYTES_COLOUR, label="bytes finished"
     )
 
     opens = min(first + ceiling.latency, last)
-    most = ceiling.burst + ceiling.limit * (last - opens)
+    burst = ceiling.burst / unit
+    most = burst + ceiling.limit * (last - opens) / unit
     label = f"ceiling, {format_rate(ceiling.limit)}"
-    axes.plot([first, opens, opens, last], [0, 0, ceiling.burst, most], "k--", lw=1.2, label=label)
+    axes.plot([first, opens, opens, last], [0, 0, burst, most], "k--", lw=1.2, label=label)
     top = min(max(most, finished[-1]), 2 * finished[-1]) or 1
     axes.set_ylim(-0.02 * top, 1.05 * top)
     axes.set_xlabel("time since the first start")
     axes.locator_params(nbins=5)
     axes.xaxis.set_major_formatter(EngFormatter(unit="s"))
-    axes.yaxis.set_major_formatter(lambda value, _: format_size(value))
+    axes.set_ylabel(_UNITS[power])

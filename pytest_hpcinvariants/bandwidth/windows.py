@@ -7,8 +7,9 @@ window. With that end known, one pass over the release times finds where the win
 
 from __future__ import annotations
 
+import array
 import math
-from heapq import heappop, heappush
+from typing import Any
 
 import numpy as np
 
@@ -20,16 +21,18 @@ def worst_window(release: Floats, due: Floats, size: Floats, limit: float) -> tu
 
     It needs at least one transfer, and `release <= due`. The time is O(n log n).
     """
-    order = np.argsort(release)
-    release, due, size = release[order], due[order], size[order]
-    close = due[np.argmax(_bytes_late(release, due, size, limit))]
+    # One gather of rows misses the cache a third as often as three of columns.
+    rows = np.column_stack([release, due, size]).take(np.argsort(release), axis=0)
+    releases, dues, sizes = rows.T
+    close = dues[np.argmax(_bytes_late(releases, dues, sizes, limit))]
 
     # Latest release first, so that of equally bad windows the shortest wins.
-    candidates = np.flatnonzero(due <= close)[::-1]
-    excess = np.cumsum(size[candidates]) - limit * (close - release[candidates])
-    opening = release[candidates[np.argmax(excess)]]
-    inside = candidates[release[candidates] >= opening]
-    return float(size[inside].sum() - limit * (close - opening)), order[inside]
+    candidates = dues <= close
+    openings = releases[candidates][::-1]
+    excess = np.cumsum(sizes[candidates][::-1]) - (close - openings) * limit
+    opening = openings[np.argmax(excess)]
+    inside = np.flatnonzero((release >= opening) & (due <= close))
+    return float(size[inside].sum() - limit * (close - opening)), inside
 
 
 def busy_time(start: Floats, end: Floats) -> float:
@@ -44,29 +47,40 @@ def _bytes_late(release: Floats, due: Floats, size: Floats, limit: float) -> Flo
     """How late earliest-due-first finishes each transfer, in bytes. `release` is sorted."""
     if np.all(due[1:] >= due[:-1]):
         # Nothing overtakes, so the link is a plain queue, which has a closed form.
+        # In place, since at a million transfers fresh arrays cost more than the arithmetic.
         sent = np.cumsum(size)
-        return sent + np.maximum.accumulate(limit * release - (sent - size)) - limit * due
+        late = limit * release - sent + size
+        np.maximum.accumulate(late, out=late)
+        late += sent
+        late -= limit * due
+        return late
 
+    # The time from one release to the next is a gap with room for so many bytes. The most urgent
+    # transfer first, each fills the earliest room after its release. Counting bytes within a gap
+    # keeps out the rounding errors that a running clock would gather.
     by_due = np.argsort(due)
-    urgency = np.empty_like(by_due)
-    urgency[by_due] = np.arange(len(due))
-    # Bytes are counted from the latest release: a running clock would gather rounding errors.
-    room_after = np.append(np.diff(release) * limit, math.inf)
-    unsent = size[by_due].tolist()
-    last_release = [0] * len(due)
-    waiting: list[int] = []
-    for index, (job, room) in enumerate(zip(urgency.tolist(), room_after.tolist(), strict=True)):
-        heappush(waiting, job)
-        used = 0.0
-        while waiting:
-            job = waiting[0]
-            used += unsent[job]
-            if used > room:
-                unsent[job] = used - room
+    room = _cells(np.append(np.diff(release) * limit, math.inf))
+    filled = _cells(np.zeros(len(due)))
+    # A full gap points to a later one, and pointers are shortened on the way (union-find).
+    onward = _cells(np.arange(len(due)))
+    last_gaps, levels = array.array("q"), array.array("d")
+    for gap, unsent in zip(_cells(by_due), _cells(size[by_due]), strict=True):
+        while True:
+            while (later := onward[gap]) != gap:
+                onward[gap] = gap = onward[later]
+            level = filled[gap] + unsent
+            if level <= room[gap]:
                 break
-            heappop(waiting)
-            # Its slot is free now, and keeps the bytes sent between that release and its finish.
-            unsent[job] = used
-            last_release[job] = index
-    late: Floats = np.array(unsent) + limit * (release[np.array(last_release)] - due[by_due])
-    return late[urgency]
+            unsent = level - room[gap]
+            onward[gap] = gap = gap + 1
+        filled[gap] = level
+        last_gaps.append(gap)
+        levels.append(level)
+    late = np.empty(len(due))
+    late[by_due] = np.asarray(levels) + limit * (release[np.asarray(last_gaps)] - due[by_due])
+    return late
+
+
+def _cells(values: Floats | Indices) -> Any:
+    """A view whose items are Python numbers: faster to index than an array, smaller than a list."""
+    return values.data

@@ -20,7 +20,7 @@ _FAR_FROM_ZERO = 1e12
 
 
 def recognises(file: TraceFile) -> bool:
-    return re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', file.text) is not None
+    return ".json" in file.path.suffixes or bool(re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', file.text))
 
 
 def read(file: TraceFile) -> Iterator[Row]:

@@ -16,6 +16,7 @@ _DELIMITERS = ",;\t| "
 _HEADER_LINES = 100
 # "start (ms)", "Start [s]", "start_ns"
 _NAME_AND_UNIT = re.compile(r"(.*?)\s*[(\[]\s*(.+?)\s*[)\]]|(.*)[_ /]([^_ /]+)")
+_UNIT = re.compile(r"[num\u00b5\u03bc]?s|m?sec(ond)?s?|([kmgt]i?)?b|bytes", re.IGNORECASE)
 _OTHER_NAMES = {"nbytes": "bytes", "starttime": "start", "endtime": "end"}
 
 
@@ -38,6 +39,7 @@ def recognises(file: TraceFile) -> bool:
 
 def read(file: TraceFile) -> Iterator[Row]:
     header = _find_header(file)
+    _read_units_row(file, header)
     use_duration = "end" not in header.columns or (
         "duration" in file.columns and "end" not in file.columns
     )
@@ -103,6 +105,16 @@ def _find_header(file: TraceFile) -> _Header:
     )
 
 
+def _read_units_row(file: TraceFile, header: _Header) -> None:
+    """Take a row such as "ms, ms, KiB" under the names as part of the header."""
+    for line, cells in itertools.islice(_records(file, header), 1):
+        units = {column: cells[at].strip("()[]- ") for column, (at, _) in header.columns.items()}
+        if not re.search(r"\d", "".join(cells)) and any(map(_UNIT.fullmatch, units.values())):
+            header.line = line
+            for column, (at, unit) in header.columns.items():
+                header.columns[column] = (at, units[column] or unit)
+
+
 def _likeness(header: _Header) -> tuple[int, bool]:
     return len(header.columns), len(header.cells) >= 3 and header.delimiter != " "
 
@@ -131,7 +143,7 @@ def _split_unit(heading: str) -> tuple[str, str | None]:
     if match and match[2]:
         return match[1], match[2]
     # After an underscore most words are no unit, as in "start_offset".
-    if match and re.fullmatch(r"(?i)[num\u00b5\u03bc]?s|m?sec(ond)?s?|[kmgt]i?b", match[4]):
+    if match and _UNIT.fullmatch(match[4]):
         return match[3], match[4]
     return heading, None
 
