@@ -81,8 +81,8 @@ class Structure:
         if any(same_counts(counts, step) for step in allowed):
             return Report()
         choices = "; ".join(dict.fromkeys(map(format_counts, allowed)))
-        headline = f"{format_counts(counts)} is not allowed. The allowed counts are: {choices}"
-        return Report([Finding("phase-counts", f"{headline}\n\n{self._allowed()}")])
+        message = f"{format_counts(counts)} is not allowed. The allowed counts are: {choices}"
+        return Report([Finding("phase-counts", message)])
 
     def check(self, invocations: Iterable[Invocation]) -> Report:
         """After a run: are the invocations, in order of start time, an allowed sequence?"""
