@@ -6,6 +6,7 @@ import dataclasses
 import errno
 import os
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from pytest_hpcinvariants.units import Quantity, format_size, parse_size, plural
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 _OWN_CACHE = {"zfs": "the ARC", "gpfs": "the pagepool"}
 _MAX_ROWS = 5
+# The kernel passes over pages that are briefly held, as when ranks evict the same file at once.
+_RETRY_PAUSES = (0.002, 0.01, 0.05, 0.25)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +59,11 @@ def evict(path: str | os.PathLike[str]) -> Report:
     """Write back and drop the cached pages of a file or folder. The report tells what stayed."""
     root = Path(path)
     files = _survey(root, drop=True)
+    for pause in _RETRY_PAUSES:
+        if not any(file.cached for file in files) or _in_memory_remedy(files):
+            break
+        time.sleep(pause)
+        files = _survey(root, drop=True)
     findings = _own_cache_warnings(files)
     if remedy := _in_memory_remedy(files):
         findings.append(_finding("page-cache", _describe(root, files, "cannot be evicted", remedy)))

@@ -1,6 +1,7 @@
 import contextlib
 import mmap
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -110,6 +111,15 @@ def test_mapped_pages_that_stay_are_a_warning(phases, disk):
         with pytest.warns(InvariantWarning, match="stayed in the page cache"):
             phases.evict(disk)
         assert not check_cold(disk).ok
+
+
+def test_pages_that_are_held_only_briefly_are_dropped_on_a_retry(disk, monkeypatch):
+    (disk / "file").write_bytes(b"x" * MIB)
+    with (disk / "file").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        assert mapped[0] == ord("x")
+        monkeypatch.setattr(time, "sleep", lambda seconds: mapped.close())
+        assert evict(disk).findings == []
+    assert check_cold(disk).ok
 
 
 def test_a_file_system_with_its_own_cache_gets_a_warning(disk, monkeypatch):
