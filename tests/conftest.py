@@ -1,8 +1,17 @@
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
 import pytest
 
 pytest_plugins = ["pytester"]
 
-RUN_TIMEOUT = 120
+RUN_TIMEOUT = 300
+QUICK_ENVIRONMENT = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "120"}
 
 
 @pytest.fixture
@@ -12,8 +21,8 @@ def run(pytester, monkeypatch):
     Only our plugin is loaded, which is quick; ask for others with `-p`.
     With `source=None` it runs the files that the test has already made.
     """
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setenv("COLUMNS", "120")
+    for name, value in QUICK_ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
 
     def run(source, *arguments):
         if source is not None:
@@ -21,3 +30,95 @@ def run(pytester, monkeypatch):
         return pytester.runpytest_subprocess("-p", "hpcinvariants", *arguments, timeout=RUN_TIMEOUT)
 
     return run
+
+
+@dataclasses.dataclass
+class Case:
+    outcome: str
+    text: str
+    properties: list
+
+
+@dataclasses.dataclass
+class Session:
+    """A finished pytest run. `session["test_name"]` is that test's entry in the JUnit file."""
+
+    code: int
+    output: str
+    folder: Path
+
+    @property
+    def cases(self):
+        cases = {}
+        for element in ET.parse(self.folder / "junit.xml").iter("testcase"):
+            verdicts = [each for each in element if each.tag in ("failure", "error", "skipped")]
+            outcome = "+".join(_outcome(verdict) for verdict in verdicts) or "passed"
+            text = "\n".join(f"{each.text or each.get('message')}" for each in verdicts)
+            properties = [(p.get("name"), p.get("value")) for p in element.iter("property")]
+            cases[element.get("name")] = Case(outcome, text, properties)
+        return cases
+
+    @property
+    def outcomes(self):
+        return {name: case.outcome for name, case in self.cases.items()}
+
+    def __getitem__(self, name):
+        return self.cases[name]
+
+
+def _outcome(verdict):
+    if verdict.get("type") == "pytest.xfail":
+        return "xfailed"
+    return "failed" if verdict.tag == "failure" else verdict.tag
+
+
+class Project:
+    """Like `run`, for a run that many tests examine, or that goes under a launcher."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.write({"pytest.ini": "[pytest]"})
+
+    def write(self, files):
+        for name, source in files.items():
+            text = source.read_text() if isinstance(source, Path) else textwrap.dedent(source)
+            (self.folder / name).write_text(text.lstrip("\n"))
+        return self
+
+    def start(self, *arguments, under=(), env=None):
+        own = ["-p", "hpcinvariants", "--junitxml=junit.xml", f"--basetemp={self.folder}/tmp"]
+        return subprocess.Popen(
+            [*under, sys.executable, "-m", "pytest", *own, *arguments],
+            cwd=self.folder,
+            env={**os.environ, **QUICK_ENVIRONMENT, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+
+    def run(self, *arguments, **options):
+        with self.start(*arguments, **options) as process:
+            try:
+                output = process.communicate(timeout=RUN_TIMEOUT)[0]
+            finally:
+                process.terminate()
+        print(output[-20_000:])
+        assert "INTERNALERROR" not in output
+        return Session(process.returncode, output, self.folder)
+
+
+@pytest.fixture(scope="session")
+def make_project(tmp_path_factory):
+    return lambda files: Project(tmp_path_factory.mktemp("project")).write(files)
+
+
+@pytest.fixture(scope="session")
+def bare_mpiexec():
+    """`bare_mpiexec(n)` gives the options of `Project.run` for `mpiexec -n N pytest`."""
+    from pytest_hpcinvariants.mpi import launcher
+
+    installation = launcher.find_installation(os.environ)
+    env = {**launcher.PERMISSIONS, **installation.defaults(one_host=True)}
+    return lambda n: {"under": installation.command(n, [], None), "env": env}

@@ -37,12 +37,12 @@ def group_ranks(values: Iterable[tuple[int, K]]) -> dict[K, list[int]]:
 
 def describe_deaths(ends: Mapping[int, Message], launcher_output: str) -> str:
     """`ends` holds keepers' messages in the order of arrival, so the first is the cause."""
-    own = {rank: end for rank, end in ends.items() if not end["by_launcher"]}
+    own = {rank: end for rank, end in ends.items() if died_by_itself(end)}
+    launcher_says = quote_output("The launcher's output", launcher_output)
     if not own:
         return (
             "The launcher ended the job. The usual causes are MPI_Abort or a fatal MPI error in "
-            "compiled code, a lost host, or the scheduler."
-            + quote_output("The launcher's output", launcher_output)
+            "compiled code, a lost host, or the scheduler." + launcher_says
         )
     groups = group_ranks((rank, _death(end)) for rank, end in own.items())
     paragraphs = []
@@ -50,7 +50,18 @@ def describe_deaths(ends: Mapping[int, Message], launcher_output: str) -> str:
         first = own[ranks[0]]
         output = quote_output(f"Last output of rank {ranks[0]}", first["stdout"] + first["stderr"])
         paragraphs.append(f"{format_ranks(ranks)} {text}{output}")
-    return "\n\n".join(paragraphs + _remainder(groups, "ended in other ways"))
+    return "\n\n".join(paragraphs + _remainder(groups, "ended in other ways")) + (
+        launcher_says if "MPI_ABORT" in launcher_says else ""
+    )
+
+
+def died_by_itself(end: Message) -> bool:
+    return not end["by_launcher"] or shows_abort(end.get("stderr", ""))
+
+
+def shows_abort(stderr: str) -> bool:
+    """MPICH's MPI_Abort prints this, asks the launcher to end the job, and then *returns*."""
+    return re.search(r"^Abort\(-?\d+\) on node \d+", stderr, re.MULTILINE) is not None
 
 
 def describe_positions(statuses: Mapping[int, Message]) -> str:
@@ -108,6 +119,8 @@ def _death(end: Message) -> str:
     said = last_words(end["stack"])
     if said is not None and said.startswith("called"):
         how = said
+    elif shows_abort(end["stderr"]):
+        return "aborted the job from compiled code."  # it ran on, so its stack is of no use
     elif end["code"] is None:
         how = f"died ({said})" if said else "died"
     else:

@@ -12,6 +12,7 @@ from pytest_hpcinvariants.mpi.diagnosis import (
     describe_deaths,
     describe_exit,
     describe_positions,
+    died_by_itself,
     quote_output,
 )
 from pytest_hpcinvariants.mpi.job import Event, Job, Member
@@ -218,19 +219,19 @@ class Pool:
 
     def _examine(self, attempt: Attempt, stop: Literal["stranded", "timeout"]) -> None:
         self.job.ask_keepers(stack=True)
-        already_dead = list(attempt.dead)
+        had_deaths = bool(attempt.dead)
         for member, message in self._events(0):
             self._note(attempt, member.rank, message)
-        # Taking a stack can itself crash a running rank, which is then not the cause.
-        attempt.dead = already_dead
+        if not had_deaths:
+            attempt.dead = []  # taking a stack can crash a running rank, which is not the cause
         attempt.stop = "exit" if attempt.exit_request else "death" if attempt.dead else stop
         for member in self.job.members:
             if attempt.records[member.rank].done is None:
                 attempt.records[member.rank].status = member.end or member.status or {}
         if attempt.dead:
             attempt.deaths = self._describe_deaths(attempt.dead)
-            by_launcher = {m.rank for m in self.job.members if m.end and m.end["by_launcher"]}
-            attempt.dead = [rank for rank in attempt.dead if rank not in by_launcher]
+            own = {m.rank for m in self.job.members if m.end and died_by_itself(m.end)}
+            attempt.dead = [rank for rank in attempt.dead if rank in own]
 
     def _describe_deaths(self, ranks: list[int]) -> str:
         ends = {member.rank: member.end for member in self.job.members if member.end}
@@ -296,4 +297,5 @@ def launcher_exited(job: Job, code: int) -> LaunchError:
 
 
 def _is_clean_exit(end: Message) -> bool:
-    return bool(end["code"] == 0 and "MPI_Abort" not in end["stack"])
+    aborted = "MPI_Abort" in end.get("stack", "")
+    return end["code"] == 0 and not aborted

@@ -7,7 +7,7 @@ import math
 import time
 
 from pytest_hpcinvariants.findings import format_ranks
-from pytest_hpcinvariants.mpi.diagnosis import MAX_GROUPS, quote_output
+from pytest_hpcinvariants.mpi.diagnosis import MAX_GROUPS, quote_output, shows_abort
 from pytest_hpcinvariants.mpi.job import Job
 from pytest_hpcinvariants.mpi.launcher import LaunchError
 from pytest_hpcinvariants.mpi.pool import GRACE_SECONDS, check_start, launcher_exited
@@ -84,5 +84,6 @@ def run_program(job: Job, timeout: float) -> CompletedProgram:
         )
     own = [end["code"] for end in ends.values() if end["code"] and not end["by_launcher"]]
     cut_short = bool(running) or any(end["by_launcher"] for end in ends.values())
-    returncode = own[0] if own else (job.launcher_code or _KILLED) if cut_short else 0
+    cut_short = cut_short or any(map(shows_abort, stderr))
+    returncode = own[0] if own else job.launcher_code or (_KILLED if cut_short else 0)
     return CompletedProgram(returncode, stdout, stderr)

@@ -12,6 +12,7 @@ if __name__ == "__main__":
     descriptor = int(os.environ["HPCINVARIANTS_RANK"].split(",")[0])
     briefing = json.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
     sys.path[:], sys.argv[:] = briefing["sys_path"], briefing["sys_argv"]
+    exit_at_once = os._exit  # the plugin replaces it, to report the user's calls
     try:
         import pytest
 
@@ -21,4 +22,4 @@ if __name__ == "__main__":
         code = 1
     if code:
         # A normal exit would wait in MPI_Finalize for ranks that are not coming.
-        os._exit(code)
+        exit_at_once(code)

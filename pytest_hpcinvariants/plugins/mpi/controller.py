@@ -138,6 +138,7 @@ class Controller:
 
     def _finish(self) -> None:
         self._pools.close(orderly=True)
+        self._session.testscollected += len({problem.name for problem in self._pools.problems})
         for problem in self._pools.problems:
             self._report_problem(problem)
 
@@ -148,7 +149,6 @@ class Controller:
             report = pytest.CollectReport(problem.name, "failed", problem.message, [])
             hooks.pytest_collectreport(report=report)
             return
-        self._session.testscollected += 1
         location = (problem.name.partition("::")[0], None, problem.name)
         hooks.pytest_runtest_logstart(nodeid=problem.name, location=location)
         hooks.pytest_runtest_logreport(

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import socket
+import traceback
 from collections.abc import Generator
 from pathlib import Path
 
@@ -70,6 +71,12 @@ class PoolRank:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             self._post.channel.send(import_error(report))
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        """The terminal is silenced, and this is the last output that the report will show."""
+        traceback.print_exception(excinfo.value)
+
+    pytest_keyboard_interrupt = pytest_internalerror
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:

@@ -64,6 +64,12 @@ def unregister_result_writers(config: pytest.Config) -> None:
         plugins.unregister(writer)
 
 
+def restore_subtest_labels(report: pytest.TestReport, serialized: dict[str, Any]) -> None:
+    """Pytest takes the `repr` of each label again when it deserializes: i=1 becomes i='1'."""
+    if "_subtest.context" in serialized:
+        vars(report)["context"].kwargs.update(serialized["_subtest.context"]["kwargs"])
+
+
 def interpreter_flags() -> list[str]:
     """Such as -O and -X dev. The standard library's multiprocessing uses the same function."""
     flags: list[str] = vars(subprocess)["_args_from_interpreter_flags"]()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import io
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Generator
@@ -14,8 +15,9 @@ from typing import IO, Any, NoReturn, cast
 import pytest
 
 from pytest_hpcinvariants.findings import InvariantError
+from pytest_hpcinvariants.mpi.diagnosis import shows_abort
 from pytest_hpcinvariants.mpi.last_words import LastWords
-from pytest_hpcinvariants.mpi.traces import Traces
+from pytest_hpcinvariants.mpi.traces import Traces, read_text, size_of
 from pytest_hpcinvariants.mpi.wire import Connection, Message
 from pytest_hpcinvariants.plugins.checks import WORLD, World
 from pytest_hpcinvariants.plugins.mpi import compat, marker, pytest_private
@@ -24,6 +26,8 @@ from pytest_hpcinvariants.plugins.mpi.catalogue import catalogue, key_of
 from pytest_hpcinvariants.plugins.mpi.fixtures import SHARED_FOLDER
 from pytest_hpcinvariants.plugins.mpi.rank_reports import Reporter
 from pytest_hpcinvariants.plugins.mpi.rank_warnings import pack_warning
+
+_ABORT_SECONDS = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Rank:
         self._xfail: object = None
         self._in_body = False
         self._tests_run = 0
+        self._stderr_seen = 0
 
     def serve(self) -> None:
         """Run tests until the controller says stop."""
@@ -81,6 +86,7 @@ class Rank:
                 code = getattr(request, "returncode", None)
                 self._post.channel.send({"event": "exit", "reason": reason, "code": code})
                 continue
+            self._await_pending_abort()
             self._post.traces.set_phase("finished")
             strays = self._world.sweep()
             if (place := world.place()) and place[1] != size:
@@ -88,6 +94,14 @@ class Rank:
             done = {"strays": strays, "spent": world.is_over(), "warnings": self._warnings}
             self._reporter.finish(done)
         self._post.traces.set_phase("exit")
+
+    def _await_pending_abort(self) -> None:
+        """Report no pass while the launcher is on its way to kill us. It may have been a
+        child process that printed the line, so only wait."""
+        stderr, start = self._post.traces.stderr, self._stderr_seen if self._post.live else 0
+        self._stderr_seen = size_of(stderr)
+        if self._stderr_seen > start and shows_abort(read_text(stderr, start)):
+            time.sleep(_ABORT_SECONDS)
 
     def _ready(self, rank: int, size: int) -> Message:
         marked = filter(marker.is_marked, self._session.items)

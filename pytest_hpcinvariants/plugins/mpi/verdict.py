@@ -19,6 +19,7 @@ from pytest_hpcinvariants.mpi.diagnosis import describe_positions, group_ranks, 
 from pytest_hpcinvariants.mpi.pool import GRACE_SECONDS, Attempt
 from pytest_hpcinvariants.mpi.wire import Message
 from pytest_hpcinvariants.plugins.checks import checks_for, judge_named
+from pytest_hpcinvariants.plugins.mpi import pytest_private
 from pytest_hpcinvariants.plugins.mpi.briefing import DEBUGGER_ADVICE
 from pytest_hpcinvariants.plugins.mpi.rendering import Explanation, deserialize, merge_sections
 from pytest_hpcinvariants.units import format_duration, plural
@@ -163,10 +164,13 @@ class Verdict:
         strays = {
             rank: r.done["strays"] for rank, r in records.items() if r.done and r.done["strays"]
         }
-        findings = [stray_finding(strays)] if strays else []
+        findings: list[Finding] = []
         try:
             for judge, by_rank in shared.items():
                 findings += judge_named(self._item.config, judge)(self._item, by_rank).findings
+            # The sanitizer's finding of the same rule knows the sender's line.
+            if strays and all(finding.rule != "unreceived-message" for finding in findings):
+                findings.append(stray_finding(strays))
             self._checks.enforce(Report(findings))
         except InvariantError as error:
             self._checks.record(error.findings)
@@ -201,6 +205,7 @@ class Verdict:
             data = {key: value for key, value in data.items() if not key.startswith("hpc_")}
             report = deserialize(self._item.config, data)
             report.location, report.sections = self._item.location, []
+            pytest_private.restore_subtest_labels(report, data)
             if worst["outcome"] == "skipped":
                 report.longrepr = tuple(worst["longrepr"])
             elif worst["outcome"] != "passed":

@@ -1,0 +1,54 @@
+import faulthandler
+
+import pytest
+
+from pytest_hpcinvariants.mpi.diagnosis import describe_positions
+from pytest_hpcinvariants.mpi.pool import Attempt, Record
+from pytest_hpcinvariants.mpi.stacks import format_stack
+from pytest_hpcinvariants.plugins.mpi.verdict import Verdict
+
+
+def test_a_stack_shows_source_lines_of_files_with_any_name(tmp_path):
+    source = tmp_path / "l\xf6ser \u4e2d.py"
+    source.write_text("def solve(depth):\n    return solve(depth - 1) if depth else dump()\n")
+    with (tmp_path / "dump").open("w+") as file:
+        names = {"dump": lambda: faulthandler.dump_traceback(file, all_threads=False)}
+        exec(compile(source.read_text(), source, "exec"), names)
+        names["solve"](50)
+        file.seek(0)
+        stack = format_stack(file.read())
+    assert f"{source}:2: in solve\n      return solve(depth - 1)" in stack
+    assert "_pytest" not in stack
+    assert len(stack.splitlines()) < 25
+
+
+def stuck_at(line):
+    dump = f'Thread 0x1 (most recent call first):\n  File "solver.py", line {line} in step\n'
+    return {"phase": "call", "stack": dump}
+
+
+def test_the_odd_rank_is_shown_however_many_groups_there_are():
+    statuses = {rank: stuck_at(rank % 7) for rank in range(63)} | {63: stuck_at(999)}
+    text = describe_positions(statuses)
+    assert "rank 63 stood at:\n  solver.py:999" in text
+    assert len(text.splitlines()) < 10
+
+
+@pytest.mark.parametrize("distinct_lines", [1, 1000])
+def test_a_report_of_64_ranks_is_about_as_short_as_one_of_4(request, distinct_lines):
+    def lines_for(size):
+        records = {}
+        for rank in range(size):
+            failure = {
+                **{"when": "call", "outcome": "failed", "start": 0, "duration": 0},
+                **{"signature": str(rank % distinct_lines), "message": f"assert {rank} == 99"},
+                "longrepr": f"traceback\nof rank {rank}",
+                "sections": [("Captured stdout call", f"hello from {rank}")],
+            }
+            records[rank] = Record([failure])
+        request.config.option.verbose, verbose = 0, request.config.option.verbose
+        report = Verdict(request.node, Attempt(records), None).reports()[1]
+        request.config.option.verbose = verbose
+        return len(report.longreprtext.splitlines()) + len(report.sections)
+
+    assert lines_for(64) <= lines_for(4) + 3

@@ -1,0 +1,56 @@
+import pytest
+
+from pytest_hpcinvariants.mpi import gpus
+from pytest_hpcinvariants.mpi.placement import placement
+
+STEP = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "1"}
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "0"}, (1, 2, 0)),
+        ({**STEP, "SLURM_STEP_ID": "0"}, (3, 4, 1)),
+        ({**STEP, "SLURM_STEP_ID": "0", "PMI_RANK": "3", "PMI_SIZE": "4"}, (3, 4, 1)),
+        ({"SLURM_JOB_ID": "9"}, None),
+        (STEP, None),  # a batch script
+        ({**STEP, "SLURM_STEP_ID": "4294967290"}, None),  # the shell of salloc
+    ],
+)
+def test_placement(environ, expected):
+    assert placement(environ) == expected
+
+
+@pytest.mark.parametrize(
+    ("count", "environ", "expected"),
+    [
+        (4, {}, {"CUDA_VISIBLE_DEVICES": "2,3", "HIP_VISIBLE_DEVICES": "2,3"}),
+        (
+            None,
+            {"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b,GPU-c, GPU-d"},
+            {"CUDA_VISIBLE_DEVICES": "GPU-c,GPU-d"},
+        ),
+        (None, {"ROCR_VISIBLE_DEVICES": "4,5,6,7"}, {"ROCR_VISIBLE_DEVICES": "6,7"}),
+    ],
+)
+def test_the_second_rank_gets_the_next_visible_gpus(count, environ, expected):
+    assert gpus.assign(2, 1, count, environ) == expected
+
+
+@pytest.mark.parametrize(("count", "visible"), [(8, ""), (8, "-1"), (8, "0"), (1, "0,1")])
+def test_neither_the_count_nor_the_visible_list_is_exceeded(count, visible):
+    with pytest.raises(gpus.TooFewGpus, match="needs 2 GPUs"):
+        gpus.assign(1, 1, count, {"CUDA_VISIBLE_DEVICES": visible})
+
+
+def test_gpus_are_detected_from_files(tmp_path):
+    assert gpus.detect(tmp_path) == 0
+    for node, simds in enumerate([0, 304, 304]):  # the first is the CPU
+        folder = tmp_path / f"sys/class/kfd/kfd/topology/nodes/{node}"
+        folder.mkdir(parents=True)
+        (folder / "properties").write_text(f"cpu_cores_count 0\nsimd_count {simds}\n")
+    assert gpus.detect(tmp_path) == 2
+    (tmp_path / "dev").mkdir()
+    for name in ["nvidia0", "nvidiactl", "nvidia-uvm"]:
+        (tmp_path / "dev" / name).touch()
+    assert gpus.detect(tmp_path) == 1

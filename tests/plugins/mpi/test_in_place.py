@@ -1,0 +1,93 @@
+"""`mpiexec -n 2 pytest`."""
+
+import pytest
+
+SUITE = """
+    import pytest
+    from mpi4py import MPI
+
+    def test_unmarked(): assert MPI.COMM_WORLD.allreduce(1) == 2
+
+    @pytest.mark.mpi(n=[2, 3])
+    def test_sized(comm, mpi_tmp_path):
+        assert comm.allgather(mpi_tmp_path) == [mpi_tmp_path] * 2
+
+    @pytest.mark.mpi(min_size=4)
+    def test_too_big(): pass
+
+    @pytest.mark.mpi
+    def test_fails_on_one(comm): assert comm.rank == 0
+
+    @pytest.mark.mpi
+    def test_stray(comm): comm.send("stale", dest=1 - comm.rank)
+
+    @pytest.mark.mpi
+    def test_goes_on(comm): assert comm.sendrecv("fresh", dest=1 - comm.rank) == "fresh"
+"""
+FATAL = """
+    import ctypes, os, pytest
+
+    @pytest.mark.mpi(n=2)
+    def test_it(comm):
+        if comm.rank == {rank}:
+            {fault}
+        comm.Barrier()
+
+    def test_never_reached(): pass
+"""
+
+
+def test_one_report_one_junit_file_one_exit_code(make_project, bare_mpiexec):
+    session = make_project({"test_it.py": SUITE}).run(**bare_mpiexec(2))
+    assert session.outcomes == {
+        "test_unmarked": "passed",
+        "test_sized[n=2]": "passed",
+        "test_sized[n=3]": "skipped",
+        "test_too_big": "skipped",
+        "test_fails_on_one": "failed",
+        "test_stray": "failed",
+        "test_goes_on": "passed",
+    }
+    assert "needs 3 ranks, and pytest was launched on 2" in session["test_sized[n=3]"].text
+    assert session["test_fails_on_one"].text.startswith("rank 1 failed")
+    assert session.output.count("test session starts") == session.output.count(" passed") == 1
+    assert "in place on 2 ranks" in session.output
+    assert "pools started" not in session.output
+    assert session.code == 1
+
+
+@pytest.mark.parametrize(
+    ("rank", "fault", "words"),
+    [
+        (1, "raise ValueError('boom')", "ValueError: boom"),
+        (0, "ctypes.string_at(0)", "rank 0 died (Segmentation fault)"),
+        (1, "comm.Abort(0)", "rank 1 called MPI_Abort with code 0"),
+    ],
+    ids=["raise", "segfault", "abort"],
+)
+def test_stranded_ranks_end_the_job_with_a_report(make_project, bare_mpiexec, rank, fault, words):
+    project = make_project({"test_it.py": FATAL.format(rank=rank, fault=fault)})
+    session = project.run("--hpc-timeout=0", **bare_mpiexec(2))
+    assert session.code != 0
+    assert session.outcomes == {"test_it": "failed"}
+    assert words in session.output
+    assert f"rank {1 - rank} stood at:" in session.output
+
+
+def test_a_run_without_our_markers_is_left_alone(make_project, bare_mpiexec):
+    session = make_project({"test_it.py": "def test_it(): pass"}).run(**bare_mpiexec(2))
+    assert session.code == 0
+    assert session.output.count("test session starts") == session.output.count("1 passed") == 2
+
+
+def test_under_pdb_each_rank_keeps_its_own_terminal(make_project, bare_mpiexec):
+    session = make_project({"test_it.py": SUITE}).run("--pdb", "-k", "sized", **bare_mpiexec(2))
+    assert session.code == 0
+    assert session.output.count("1 passed") == 2
+
+
+def test_a_launcher_of_another_mpi_is_refused(make_project):
+    foreign = {"SLURM_PROCID": "0", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    session = make_project({"test_it.py": SUITE}).run(env=foreign)
+    assert session.code != 0
+    assert "srun needs --mpi=pmi2" in session.output or "PMI" in session.output

@@ -1,0 +1,61 @@
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+STUCK = """
+    import ctypes, os, signal, subprocess, pytest
+
+    @pytest.mark.mpi(n=2, timeout=200)
+    def test_stuck(comm):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+        subprocess.Popen(["sleep", "200"])
+        comm.Barrier()
+        open(f"stuck{comm.rank}", "w").close()
+        while True:
+            ctypes.PyDLL(None).pause()  # holds the GIL
+"""
+
+
+def descendants(pid):
+    children = [
+        int(child)
+        for listing in Path(f"/proc/{pid}/task").glob("*/children")
+        for child in listing.read_text().split()
+    ]
+    return children + [each for child in children for each in descendants(child)]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+def test_nothing_outlives_pytest(make_project, number):
+    conftest = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    project = make_project({"test_it.py": STUCK, "conftest.py": conftest})
+    with project.start() as process:
+        started = []
+        try:
+            assert wait_until(lambda: len(list(project.folder.glob("stuck?"))) == 2, 120)
+            started = descendants(process.pid)
+            assert len(started) > 2 * 4  # for each rank: stub, keeper, rank and `sleep`
+            process.send_signal(number)
+            assert wait_until(lambda: not any(map(is_running, [process.pid, *started])), 30)
+        finally:
+            process.kill()
+            for pid in filter(is_running, started):
+                os.kill(pid, signal.SIGKILL)
