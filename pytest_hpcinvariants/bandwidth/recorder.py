@@ -33,6 +33,7 @@ class Recording:
     transfers: Transfers
     left_out: int = 0
     workloads_run: int = 0
+    workloads_left_out: int = 0
     transfers_stressed: int = 0
     #: Findings that come from the recording itself, not from the ceiling.
     findings: list[Finding] = dataclasses.field(default_factory=list)
@@ -141,6 +142,7 @@ class Recorder:
         failure = search.explore(seed) if workload is None else search.replay(workload)
         with self._lock:
             self._tally.workloads_run += max(search.workloads_run, failure is not None)
+            self._tally.workloads_left_out += search.workloads_left_out
             self._tally.transfers_stressed += search.transfers_checked
             self._tally.stress_failure = failure or self._tally.stress_failure
             self._tally.findings += [] if failure else search.caveats()

@@ -91,6 +91,7 @@ class Bandwidth(Recorder):
                 "transfers checked": len(recording.transfers) + recording.transfers_stressed,
                 "transfers left out": recording.left_out,
                 "stress workloads run": recording.workloads_run,
+                "stress workloads left out (search bounded)": recording.workloads_left_out,
             }
             for label, count in counts.items():
                 if count:

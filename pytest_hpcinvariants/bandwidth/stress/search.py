@@ -21,7 +21,7 @@ from pytest_hpcinvariants.units import Quantity, parse_duration, parse_size, plu
 
 # Budgets are counts, not seconds, so that the result is the same on any machine.
 _SEARCH_EVENTS = 2_000_000
-_SHRINK_EVENTS = 300_000
+_SHRINK_EVENTS = 500_000
 
 
 @dataclasses.dataclass
@@ -34,7 +34,7 @@ class Trial:
 
 
 class Search:
-    """One model's search. `workloads_run` and `transfers_checked` say how far it got."""
+    """One model's search. Its public counts say how far it got."""
 
     def __init__(self, model: Model, ceiling: Ceiling, max_size: Quantity | None = None) -> None:
         if not callable(model):
@@ -47,9 +47,10 @@ class Search:
         self._seen: set[tuple[tuple[float, int], ...]] = set()
         self._events = 0
         self._too_dear: list[Workload] = []
+        self._largest_run = (0, 0)
         self._times_alone: dict[int, float] = {}
         self._failed_probe: Trial | None = None
-        self._skipped = 0
+        self.workloads_left_out = 0
         self.workloads_run = 0
         self.transfers_checked = 0
 
@@ -78,14 +79,19 @@ class Search:
 
     def caveats(self) -> list[Finding]:
         """What a pass must own up to."""
-        if not self._skipped:
+        if not self._too_dear and self._events <= _SEARCH_EVENTS:
             return []
         message = (
             f"the stress search was bounded: it ran {plural(self.workloads_run, 'workload')} to "
-            f"the end and left out {self._skipped:,}, as the model needs too many events (it gets "
-            f"{MAX_EVENTS:,} for one workload and {_SEARCH_EVENTS:,} in all). "
-            "Give max_size= to keep the transfers small"
+            f"the end and left out {self.workloads_left_out:,}. The model gets {MAX_EVENTS:,} "
+            f"events for one workload and {_SEARCH_EVENTS:,} in all; if it works in small steps, "
+            "give max_size= to keep the transfers small."
         )
+        if self._too_dear:
+            message += (
+                " It needs more for this workload, or never completes it: "
+                f"{_as_source(self._too_dear[0])}"
+            )
         return [Finding("nothing-checked", message, "warning" if self.workloads_run else "error")]
 
     def _within_bounds(self, workload: Workload) -> Workload:
@@ -104,12 +110,24 @@ class Search:
     def _try(self, workload: Workload) -> Trial | None:
         if self._failed_probe or not self._is_new(workload):
             return None
-        if self._events > _SEARCH_EVENTS or any(_outweighs(workload, w) for w in self._too_dear):
-            self._skipped += 1
+        if not self._can_afford(workload):
+            self.workloads_left_out += 1
             return None
         trial = self._judge(workload)
         self._count(trial)
         return trial
+
+    def _can_afford(self, workload: Workload) -> bool:
+        if self._events > _SEARCH_EVENTS or any(_outweighs(workload, w) for w in self._too_dear):
+            return False
+        # A correct model may wake every transfer at each arrival and each end. Its cost shows on
+        # the largest batch so far, and a still larger one would take many seconds.
+        count, events = self._largest_run
+        return (
+            len(workload) <= count
+            or count < 100
+            or events * (len(workload) / count) ** 2 < _SEARCH_EVENTS / 2
+        )
 
     def _is_new(self, workload: Workload) -> bool:
         known = len(self._seen)
@@ -120,9 +138,10 @@ class Search:
         self.transfers_checked += len(trial.run.finished)
         if len(trial.run.finished) == len(trial.workload) or not trial.report.ok:
             self.workloads_run += 1
+            self._largest_run = max(self._largest_run, (len(trial.workload), trial.run.events))
         elif not trial.run.problem:
             self._too_dear.append(trial.workload)
-            self._skipped += 1
+            self.workloads_left_out += 1
 
     def _judge(self, workload: Workload) -> Trial:
         run = drive(self._model, workload, self._ceiling)
@@ -135,7 +154,7 @@ class Search:
 
     def _shrunk(self, trial: Trial) -> Trial:
         rule = trial.report.findings[0].rule
-        last_event = self._events + max(_SHRINK_EVENTS, 10 * trial.run.events)
+        last_event = self._events + _SHRINK_EVENTS
         candidates = simpler(trial.workload)
         while not trial.run.interrupted and self._events < last_event:
             candidate = next(candidates, None)

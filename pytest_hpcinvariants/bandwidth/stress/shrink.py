@@ -19,6 +19,9 @@ def simpler(workload: Workload) -> Iterator[Workload]:
 
 def _candidates(workload: Workload) -> Iterator[Workload]:
     count = len(workload)
+    # Often it is the number of transfers that matters, and bisection finds it in few runs.
+    for power in reversed(range(count.bit_length())):
+        yield workload[: -(2**power)]
     length = count // 2
     while length:
         # From the back, since a transfer seldom affects those before it.

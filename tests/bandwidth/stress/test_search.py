@@ -1,4 +1,3 @@
-import ast
 import math
 import re
 import signal
@@ -81,6 +80,29 @@ def never_idle(env):
     return fifo(env)
 
 
+def sharing_by_interrupts(env):
+    """Correct, but a batch of n costs n * n events, many of them in one instant."""
+    active = []
+
+    def flow(left):
+        yield env.timeout(LATENCY)
+        for other in active:
+            other.interrupt()
+        active.append(env.active_process)
+        while True:
+            began, rate = env.now, LIMIT / len(active)
+            try:
+                yield env.timeout(max(left, 0) / rate)
+                break
+            except simpy.Interrupt:
+                left -= (env.now - began) * rate
+        active.remove(env.active_process)
+        for other in active:
+            other.interrupt()
+
+    return flow
+
+
 def fast_path_for_small_requests(env):
     slow = shared(env)
     return lambda n: env.timeout(LATENCY + n / LIMIT) if n < LIMIT * LATENCY else slow(n)
@@ -156,10 +178,10 @@ def failure(model, ceiling=CEILING, **options):
 
 def printed_workload(error):
     source = re.search(r"workload=(\[.*\])\)$", str(error), re.DOTALL)[1]
-    return eval(compile(ast.parse(source, mode="eval"), "<failure>", "eval"))
+    return eval(source)
 
 
-@pytest.mark.parametrize("model", [fifo, shared, Sharing, never_idle])
+@pytest.mark.parametrize("model", [fifo, shared, Sharing, sharing_by_interrupts, never_idle])
 def test_a_correct_model_passes_with_no_caveat(model):
     recorder = Recorder(Ceiling(LIMIT, LATENCY, floor=0.99 * LIMIT))
     recorder.stress(model)
