@@ -6,8 +6,10 @@ A barrier ties the hosts together: there is an instant at which every rank is in
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
+import operator
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
@@ -52,15 +54,16 @@ def meet(barrier: Callable[[], object]) -> Meeting:
 def shift_to_host_clock(
     transfers: Transfers, meeting: Meeting, chosen: Clock | None, usual: Iterable[Clock]
 ) -> Shift | None:
-    """Find the real clock on which the transfers fall between the meeting and now.
+    """Go by the chosen clock, or else by one on which the transfers fall within the test.
 
-    None means that there is none, so the times are simulated or come from another run.
+    None means that the times are not real ones: they are simulated, or come from another run.
     """
+    began = meeting.entered[0]
+    if chosen is not None:
+        return _compare(chosen, began) if _keeps_real_time(chosen) else None
     first = float(transfers.origin) + float(transfers.start.min())
     last = float(transfers.origin) + float(transfers.end.max())
-    began = meeting.entered[0]
-    own = [chosen] if chosen is not None and _keeps_real_time(chosen) else []
-    for clock in [*own, time.perf_counter, *usual]:
+    for clock in [time.perf_counter, *usual]:
         shift = _compare(clock, began)
         now = time.perf_counter()
         if began - shift.error <= first + shift.by and last + shift.by <= now + shift.error:
@@ -69,20 +72,36 @@ def shift_to_host_clock(
 
 
 def shifts_between_hosts(
-    meetings: Iterable[Meeting], latest: Mapping[str, float]
-) -> dict[str, Shift]:
-    """By host, the shift to seconds since a barrier. `latest` is each host's last time in use."""
-    by_host: dict[str, list[Meeting]] = {host: [] for host in latest}
-    for meeting in meetings:
-        by_host.get(meeting.host, []).append(meeting)
+    meetings: Mapping[int, Meeting], latest: Mapping[int, float]
+) -> dict[int, Shift]:
+    """By rank, the shift from its host's clock to seconds since a barrier.
 
-    def shift_at(barrier: int, host: str) -> Shift:
-        low = max(meeting.entered[barrier] for meeting in by_host[host])
-        high = min(meeting.left[barrier] for meeting in by_host[host])
-        error = abs(high - low) / 2 + _DRIFT * abs(latest[host] - low)
-        return Shift(-(low + high) / 2, error if len(latest) > 1 else 0.0)
+    `latest` is the last time that each rank has recorded, on its host's clock.
+    """
+    hosts: dict[str, list[int]] = collections.defaultdict(list)
+    for rank, meeting in meetings.items():
+        hosts[meeting.host].append(rank)
 
-    options = ({host: shift_at(barrier, host) for host in latest} for barrier in range(_BARRIERS))
+    def all_inside(ranks: list[int], barrier: int) -> tuple[float, float]:
+        entered = max(meetings[rank].entered[barrier] for rank in ranks)
+        return entered, min(meetings[rank].left[barrier] for rank in ranks)
+
+    groups = list(hosts.values())
+    if any(operator.gt(*all_inside(ranks, b)) for ranks in groups for b in range(_BARRIERS)):
+        # One rank left before another entered, so a host's processes do not share a clock here.
+        groups = [[rank] for rank in meetings]
+
+    def shifts_at(barrier: int) -> dict[int, Shift]:
+        shifts: dict[int, Shift] = {}
+        for ranks in groups:
+            low, high = all_inside(ranks, barrier)
+            error = (high - low) / 2 + _DRIFT * max(abs(latest[rank] - low) for rank in ranks)
+            shifts |= dict.fromkeys(
+                ranks, Shift(-(low + high) / 2, error if len(groups) > 1 else 0)
+            )
+        return shifts
+
+    options = map(shifts_at, range(_BARRIERS))
     return min(options, key=lambda shifts: max(shift.error for shift in shifts.values()))
 
 

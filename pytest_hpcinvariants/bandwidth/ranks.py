@@ -18,12 +18,20 @@ from pytest_hpcinvariants.findings import Finding, format_ranks
 
 Share = dict[str, Any]
 
+#: From one rank. They travel on its report, as JSON.
+MAX_TRANSFERS = 1_000_000
+
 
 def share_of(
     ceiling: Ceiling, recording: Recording, meeting: Meeting, shift: Shift | None
 ) -> Share:
     """What one rank sends, as JSON. `shift` leads to its host's clock, if it used real time."""
     transfers = recording.transfers
+    if len(transfers) > MAX_TRANSFERS:
+        raise ValueError(
+            f"this rank has {len(transfers):,} transfers, and across_ranks=True takes "
+            f"{MAX_TRANSFERS:,} from each: record fewer, larger ones"
+        )
     labels: dict[str, int] = {}
     return {
         "ceiling": vars(ceiling),
@@ -84,6 +92,7 @@ def judge_shares(shares: Mapping[int, Share]) -> tuple[Ceiling, Transfers, Ceili
         concatenate(parts),
         left_out=sum(share["left_out"] for share in shares.values()),
         workloads_run=sum(share["workloads_run"] for share in shares.values()),
+        findings=_clock_warnings(active),
     )
     return ceiling, recording.transfers, judge(ceiling, recording, check)
 
@@ -94,17 +103,25 @@ def _common_clock(shares: Mapping[int, Share]) -> dict[int, Shift]:
         return dict.fromkeys(shares, Shift())
     meetings = {rank: Meeting(**share["meeting"]) for rank, share in shares.items()}
     own = {rank: Shift(**share["shift"]) for rank, share in shares.items()}
-    latest: dict[str, float] = {}
-    for rank, share in shares.items():
-        last = float(Fraction(share["origin"])) + max(share["end"]) + own[rank].by
-        latest[meetings[rank].host] = max(last, latest.get(meetings[rank].host, last))
-    hosts = shifts_between_hosts(meetings.values(), latest)
-    return {
-        rank: Shift(
-            shift.by + hosts[meetings[rank].host].by, shift.error + hosts[meetings[rank].host].error
-        )
-        for rank, shift in own.items()
+    latest = {
+        rank: float(Fraction(share["origin"])) + max(share["end"]) + own[rank].by
+        for rank, share in shares.items()
     }
+    return {
+        rank: Shift(own[rank].by + host.by, own[rank].error + host.error)
+        for rank, host in shifts_between_hosts(meetings, latest).items()
+    }
+
+
+def _clock_warnings(shares: Mapping[int, Share]) -> list[Finding]:
+    unreal = [rank for rank, share in shares.items() if share["shift"] is None]
+    if len(unreal) in (0, len(shares)) or len({s["meeting"]["host"] for s in shares.values()}) == 1:
+        return []
+    message = (
+        f"the hosts' clocks were not aligned, since the times of {format_ranks(unreal)} are not "
+        "readings of a clock during this test, as the others' are: call use_clock on every rank"
+    )
+    return [Finding("nothing-checked", message, "warning", tuple(unreal))]
 
 
 def _transfers(rank: int, share: Share, shift: float) -> Transfers:

@@ -20,7 +20,13 @@ from pytest_hpcinvariants.bandwidth.clocks import Clock
 from pytest_hpcinvariants.bandwidth.stress.driver import Model
 from pytest_hpcinvariants.bandwidth.stress.search import Search, Trial
 from pytest_hpcinvariants.bandwidth.transfers import Transfers, concatenate, problem_with
-from pytest_hpcinvariants.findings import Finding, InvariantError, format_location, user_frame
+from pytest_hpcinvariants.findings import (
+    Finding,
+    InvariantError,
+    Report,
+    format_location,
+    user_frame,
+)
 from pytest_hpcinvariants.units import Quantity, parse_duration, parse_size, plural
 
 _cached_location = functools.lru_cache(1024)(format_location)
@@ -49,6 +55,7 @@ class Recorder:
         self._clock_source: object = None
         self._has_timed = False
         self._lock = threading.Lock()
+        self._home_thread = threading.current_thread()
         self._open: dict[Hashable, tuple[float, float, str]] = {}
         self._rows: list[tuple[float, float, float, str]] = []
         self._added: list[Transfers] = []
@@ -212,7 +219,7 @@ class Recorder:
         return self._ceiling
 
     def _refuse(self, problem: str, kind: type[Exception] = ValueError) -> NoReturn:
-        if threading.current_thread() is not threading.main_thread():
+        if threading.current_thread() is not self._home_thread:
             # An exception that ends a thread does not fail the test.
             message = f"a thread could not record its transfer: {problem}"
             finding = Finding("nothing-checked", message, location=_caller())
@@ -230,7 +237,7 @@ def judge(
     """Check a recording, allowing for a stress search in the place of transfers."""
     if len(recording.transfers):
         report = check(ceiling, recording.transfers)
-    elif recording.workloads_run or recording.findings:
+    elif recording.workloads_run or not Report(recording.findings).ok:
         report = CeilingReport()
     else:
         message = (

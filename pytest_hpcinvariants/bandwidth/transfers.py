@@ -52,6 +52,10 @@ class Transfers:
         for i in np.flatnonzero(~finite | (self.end < self.start) | (self.nbytes < 0))[:1]:
             problem = problem_with(float(self.nbytes[i]), float(self.start[i]), float(self.end[i]))
             raise ValueError(f"transfer #{i}: {problem}")
+        for times in (start, end):
+            if isinstance(times, np.ndarray) and times.dtype == np.float32 and times.size:
+                # Their rounding no longer shows once they are widened.
+                self.resolution = max(self.resolution, float(np.spacing(abs(times).max())))
 
     def __len__(self) -> int:
         return len(self.start)

@@ -79,6 +79,12 @@ def test_a_tenth_of_a_percent_in_one_window_of_a_long_run_fails(clock, seconds_e
     assert report.window[0] <= start[70_000] < end[70_000] <= report.window[1]
 
 
+def test_float32_times_bring_their_own_rounding():
+    start, end, nbytes = (column.astype("f4") for column in back_to_back(2000, 10**7, 1e9))
+    assert Ceiling(1e9).check(Transfers(start, end, nbytes)).ok
+    assert not Ceiling(0.999e9).check(Transfers(start, end, nbytes)).ok
+
+
 def test_a_large_clock_does_not_excuse_many_small_transfers():
     start = 1.7e9 + np.arange(100_000) * 4096 / (300 * GIB)
     assert not Ceiling(100 * GIB).check(Transfers(start, start, 4096)).ok

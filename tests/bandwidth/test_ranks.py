@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from pytest_hpcinvariants.bandwidth import Ceiling, Transfers
+from pytest_hpcinvariants.bandwidth import Ceiling, Transfers, ranks
 from pytest_hpcinvariants.bandwidth.clocks import Meeting, Shift
 from pytest_hpcinvariants.bandwidth.ranks import judge_shares, share_of
 from pytest_hpcinvariants.bandwidth.recorder import Recording
@@ -73,3 +73,19 @@ def test_no_transfer_on_any_rank_or_unequal_ceilings_are_no_pass(rules):
     assert rules(verdict(share([]), share([]))) == ["nothing-checked"]
     report = verdict(share([(0, 1, 1)]), share([(0, 1, 1)], ceiling=Ceiling(5)))
     assert "the ceiling on rank 1 is not that of rank 0" in str(report)
+
+
+def test_processes_of_one_host_with_different_clocks_are_still_aligned():
+    assert verdict(share([(1, 2, 1e6)], offset=1), share([(2, 3, 1e6)])).ok
+    assert not verdict(share([(1, 2, 1e6)], offset=1), share([(1, 2, 1e6)])).ok
+
+
+def test_hosts_that_cannot_be_aligned_get_a_warning():
+    report = verdict(share([(1, 2, 1)]), {**share([(1, 2, 1)], "b"), "shift": None})
+    assert [(f.severity, f.ranks) for f in report.findings] == [("warning", (1,))]
+
+
+def test_too_many_transfers_to_send_are_refused(monkeypatch):
+    monkeypatch.setattr(ranks, "MAX_TRANSFERS", 1)
+    with pytest.raises(ValueError, match="this rank has 2 transfers"):
+        share([(0, 1, 1)] * 2)

@@ -11,10 +11,17 @@ from pytest_hpcinvariants.units import parse_duration, parse_size
 
 _SPACES = " '\u2019\u00a0\u202f\u2009_"
 _PLAIN = {mark: re.compile(rf"-?\d+(?:[{mark}]\d*)?") for mark in ".,"}
+# With an exponent either mark is a decimal one.
+_SCIENTIFIC = re.compile(r"[-+]?\d+[.,]\d+[eE][-+]?\d+")
 _NUMBER = {
     mark: re.compile(
-        rf"([-+]?)([1-9]\d{{0,2}}(?:(?:[{group}]\d\d)*(?:[{group}{_SPACES}]\d{{3}})+)|\d+|(?=[{mark}]\d))"
-        rf"(?:[{mark}](\d*))?([eE][-+]?\d+)?\s*([^\W\d_]*)"
+        rf"""([-+]?)
+        ( [1-9]\d{{0,2}} (?:[{group}]\d\d)* (?:[{group}{_SPACES}]\d{{3}})+  # 1,048,576 or 10,48,576
+        | \d+
+        | (?=[{mark}]\d) )                                                  # .5
+        (?:[{mark}](\d*))? ([eE][-+]?\d+)?
+        \s* ([^\W\d_]*)                                                     # a unit""",
+        re.VERBOSE,
     )
     for mark, group in (".,", ",.")
 }
@@ -30,7 +37,7 @@ def decimal_mark(file: TraceFile, delimiter: str, cells: Iterable[tuple[int, str
     usual = "," if delimiter == ";" else "."
     doubt = None
     for line, text, is_size in cells:
-        if "." not in text and "," not in text:
+        if ("." not in text and "," not in text) or _SCIENTIFIC.fullmatch(text):
             continue
         fitting = [mark for mark in ".," if _NUMBER[mark].fullmatch(text)]
         if len(fitting) == 1:
@@ -49,7 +56,7 @@ def decimal_mark(file: TraceFile, delimiter: str, cells: Iterable[tuple[int, str
 
 def read_number(text: str, mark: str, scale: float, is_size: bool) -> float:
     """Bytes or seconds. `scale` is the column's unit, for a cell with none of its own."""
-    if _PLAIN[mark].fullmatch(text):
+    if _PLAIN[mark].fullmatch(text) or _SCIENTIFIC.fullmatch(text):
         value = _scaled(float(text.replace(",", ".")), scale)
     elif match := _NUMBER[mark].fullmatch(text.replace("\N{MINUS SIGN}", "-")):
         sign, whole, fraction, exponent, unit = (part or "" for part in match.groups())

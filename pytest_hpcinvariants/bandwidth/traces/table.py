@@ -109,7 +109,8 @@ def _read_units_row(file: TraceFile, header: _Header) -> None:
     """Take a row such as "ms, ms, KiB" under the names as part of the header."""
     for line, cells in itertools.islice(_records(file, header), 1):
         units = {column: cells[at].strip("()[]- ") for column, (at, _) in header.columns.items()}
-        if not re.search(r"\d", "".join(cells)) and any(map(_UNIT.fullmatch, units.values())):
+        has_units = any(map(_UNIT.fullmatch, units.values())) or not any(units.values())
+        if has_units and not re.search(r"\d", "".join(cells)):
             header.line = line
             for column, (at, unit) in header.columns.items():
                 header.columns[column] = (at, units[column] or unit)

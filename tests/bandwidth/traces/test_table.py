@@ -17,6 +17,7 @@ AS_SAVED = {
     "padding": CLEAN.replace(",", " , "),
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": "sep=;\n" + CLEAN.replace(",", ";").replace(".", ","),
+    "exponents": "start;end;bytes\n5.0E-1;1,25;4,096E+03\n1200;1300,5;1.048576E+06\n",
     "german groups": "start;end;bytes\n0,5;1,25;4.096\n1.200;1.300,5;1.048.576\n",
     "french groups": "start;end;bytes\n0,5;1,25;4\u202f096\n1 200;1 300,5;1\u00a0048\u00a0576\n",
     "quoted groups": '"start","end","bytes"\n0.5,1.25,"4,096"\n"1,200","1,300.5","1,048,576"\n',
@@ -27,6 +28,7 @@ AS_SAVED = {
     "joined files": "start,end,bytes\n0.5,1.25,4096\nstart,end,bytes\n1200,1300.5,1048576\n",
     "units in headings": "start_ms,End [s],bytes (KiB)\n500,1.25,4\n1200000,1300.5,1024\n",
     "units row": "start,end,bytes\n[ms],-,KiB\n500,1.25,4\n1200000,1300.5,1024\n",
+    "blank units row": CLEAN.replace("bytes\n", "bytes\n,,-\n"),
     "units in cells": "start,end,bytes\n500 ms,1.25 s,4 KiB\n20 min,1300.5,1MiB\n",
     "duration": "start,duration,bytes\n0.5,0.75,4096\n1200,100.5,1048576\n",
     "time stamps": "start,end,bytes\n1970-01-01 00:00:00.5,1970-01-01T00:00:01.25Z,4096\n"
