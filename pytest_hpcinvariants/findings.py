@@ -20,7 +20,7 @@ BUILT_IN_RULES = frozenset(
         *("nothing-checked", "unreceived-message", "comm-sanity"),
         *("write-id", "padding", "non-finite", "one-of", "within", "length"),
         *("buffer-changed", "buffer-overrun", "unwritten", "stored-mismatch", "ranks-differ"),
-        *("bandwidth-ceiling", "bandwidth-latency", "bandwidth-floor"),
+        *("bandwidth-ceiling", "bandwidth-latency", "bandwidth-floor", "bandwidth-model"),
         *("phase-counts", "phase-structure", "phase-overlap", "phase-gap", "page-cache"),
         *("deadline-race", "deadlock", "nondeterministic", "uncontrolled"),
         *("buffer-in-flight", "buffer-overlap", "buffer-bounds", "type-mismatch"),

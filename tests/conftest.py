@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
@@ -115,10 +116,21 @@ def make_project(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def wait_until():
+    def wait_until(condition, seconds):
+        deadline = time.monotonic() + seconds
+        while not (met := condition()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return met
+
+    return wait_until
+
+
+@pytest.fixture(scope="session")
 def bare_mpiexec():
     """`bare_mpiexec(n)` gives the options of `Project.run` for `mpiexec -n N pytest`."""
     from pytest_hpcinvariants.mpi import launcher
 
     installation = launcher.find_installation(os.environ)
-    env = {**launcher.PERMISSIONS, **installation.defaults(one_host=True)}
+    env = dict(launcher.PERMISSIONS)
     return lambda n: {"under": installation.command(n, [], None), "env": env}

@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.xdist_group("marker")
-
 CONFTEST = """
     import mpi4py, pytest
     mpi4py.rc.thread_level = "funneled"

@@ -1,6 +1,5 @@
 import os
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -36,15 +35,8 @@ def is_running(pid):
         return False
 
 
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return condition()
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
-def test_nothing_outlives_pytest(make_project, number):
+def test_nothing_outlives_pytest(make_project, wait_until, number):
     conftest = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
     project = make_project({"test_it.py": STUCK, "conftest.py": conftest})
     with project.start() as process:

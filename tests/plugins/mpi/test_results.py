@@ -79,8 +79,6 @@ EXPECTED = {
     "test_isolated_abort_at_exit": ("failed", "^rank 1 died of SIGABRT .* at exit"),
 }
 
-pytestmark = pytest.mark.xdist_group("results")
-
 
 @pytest.fixture(scope="module")
 def session(make_project):
