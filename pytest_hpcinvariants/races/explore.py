@@ -1,0 +1,250 @@
+"""Runs a test under one schedule after another."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import dataclasses
+import gc
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.races import clocks, locks, loops, simulations, threads
+from pytest_hpcinvariants.races.origins import Sources
+from pytest_hpcinvariants.races.patching import Patches
+from pytest_hpcinvariants.races.record import Ending, Record
+from pytest_hpcinvariants.races.scheduler import Abort, Scheduler, real_is_alive, real_join
+from pytest_hpcinvariants.races.search import Choices, Plan, Search
+from pytest_hpcinvariants.races.tokens import Token
+from pytest_hpcinvariants.races.verdict import Allowed, Failure, Verdict, explain, judge
+from pytest_hpcinvariants.races.watchdog import Watchdog
+from pytest_hpcinvariants.units import plural
+
+# The default budget: so many schedules, or fewer if they are long, or slow for another reason.
+_MOST_SCHEDULES = 3_000
+_FEWEST_SCHEDULES = 20
+_STEPS_IN_ALL = 300_000
+_MOST_SECONDS = 60
+_OUTSIDER_GRACE = 0.2
+
+_DETERMINISM_ADVICE = (
+    "Each run must do the same under the same schedule. Look for state that outlives a run\n"
+    "(a global, a cache, a wider-scoped fixture), unseeded random numbers, or real I/O."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The marker's keywords."""
+
+    schedules: int | None = None
+    preemptions: int = 2
+    deadlines: int = 2
+    allow: Allowed = (TimeoutError, asyncio.TimeoutError, concurrent.futures.TimeoutError)
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in (("schedules", 1), ("preemptions", 0), ("deadlines", 0), ("seed", 0)):
+            value = getattr(self, name)
+            if (type(value) is not int or value < least) and (name, value) != ("schedules", None):
+                raise ValueError(f"{name}={value!r} must be a whole number, {least} or more")
+        given: object = self.allow
+        allow = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+        if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in allow):
+            raise ValueError(f"allow={given!r} must be an exception class, or a tuple of them")
+        object.__setattr__(self, "allow", allow)
+
+
+@dataclasses.dataclass
+class Outcome:
+    schedules: int = 0
+    injected: int = 0
+    honest_timeouts: int = 0
+    #: None for a search that a failure cut short, and for a replay.
+    exhausted: bool | None = None
+    failure: Failure | None = None
+
+
+@dataclasses.dataclass
+class Explorer:
+    """Explores one test. Each of its `stages` runs in every schedule, even after a failure."""
+
+    stages: Sequence[Callable[[], None]]
+    is_test_file: Callable[[str], bool]
+    settings: Settings = Settings()
+    #: Begins the test's replay tokens.
+    test_id: str = "0" * 8
+    #: Exceptions that end the search without being a failure, such as a skip.
+    passed_on: Allowed = ()
+
+    def __post_init__(self) -> None:
+        self.outcome = Outcome()
+        self._sources = Sources(self.is_test_file)
+        self._watchdog = Watchdog()
+
+    def search(self) -> None:
+        with self._in_control():
+            self.outcome.failure = self._search()
+
+    def replay(self, plan: Plan) -> None:
+        with self._in_control():
+            record, verdict = self._run(Choices(plan))
+        if not record.choices.followed_plan:
+            message = (
+                f"the token {Token(self.test_id, plan)} no longer fits the code: the test took "
+                "other steps than when it was made.\nRun without --hpc-replay to search afresh."
+            )
+            self.outcome.failure = Failure(Finding("nondeterministic", message))
+        elif verdict.cause is not None:
+            self.outcome.failure = self._explain(record, verdict)
+
+    def _search(self) -> Failure | None:
+        settings, outcome, started = self.settings, self.outcome, time.monotonic()
+        first, verdict = self._run(Choices(Plan()))
+        if verdict.cause is not None:
+            return self._explain(first, verdict)
+        # This run only checks the first, and is no new schedule.
+        again, verdict = self._run(Choices(Plan()), counted=False)
+        if verdict.cause is not None or again.choices.checksum != first.choices.checksum:
+            return self._nondeterministic(again, verdict, _first_difference(first, again))
+        affordable = max(_FEWEST_SCHEDULES, int(_STEPS_IN_ALL / (first.steps + 1)))
+        budget = settings.schedules or min(_MOST_SCHEDULES, affordable)
+        search = Search(budget, settings.preemptions, settings.deadlines, settings.seed)
+        search.learn(first.choices)
+        reached = first.clock.reached_deadline
+        while choices := search.next():
+            record, verdict = self._run(choices)
+            if not choices.followed_plan:
+                return self._nondeterministic(record, verdict, "it took other steps than before.")
+            if verdict.cause is not None:
+                return self._confirm(record, verdict)
+            search.learn(choices)
+            reached |= record.clock.reached_deadline
+            if settings.schedules is None and time.monotonic() - started > _MOST_SECONDS:
+                break
+        outcome.exhausted = search.exhausted
+        return _nothing_checked(outcome, reached)
+
+    def _confirm(self, record: Record, verdict: Verdict) -> Failure:
+        """Blame the schedule only if it fails again."""
+        if not isinstance(verdict.cause, Ending):
+            return self._explain(record, verdict)
+        again, second = self._run(Choices(record.choices.taken), counted=False)
+        if second.cause is None or not again.choices.followed_plan:
+            return self._nondeterministic(record, verdict, "it failed once and then did not.")
+        return self._explain(again, second)
+
+    def _explain(self, record: Record, verdict: Verdict) -> Failure:
+        assert verdict.cause is not None
+        return explain(record, verdict.cause, Token(self.test_id, record.choices.taken).advice())
+
+    def _nondeterministic(self, record: Record, verdict: Verdict, how: str) -> Failure:
+        if record.halt is not None and record.halt.rule == "uncontrolled":
+            return self._explain(record, verdict)
+        message = f"the test is not deterministic: under the same schedule {how}\n"
+        failure = explain(record, verdict.cause, "") if verdict.cause else None
+        if failure is not None:
+            message += f"That run failed: {failure.finding.message.splitlines()[0].rstrip(':')}\n"
+        finding = Finding("nondeterministic", message + _DETERMINISM_ADVICE)
+        return Failure(finding, traceback=failure.traceback if failure else None)
+
+    @contextlib.contextmanager
+    def _in_control(self) -> Iterator[None]:
+        with self._watchdog.watching(), Patches() as patches:
+            for back_end in (threads, loops, simulations):
+                back_end.install(patches)
+            patches.swap_everywhere(clocks.swaps() + locks.swaps())
+            locks.install(patches)
+            yield
+
+    def _run(self, choices: Choices, counted: bool = True) -> tuple[Record, Verdict]:
+        record = Record(choices, self._sources)
+        scheduler = self._watchdog.scheduler = Scheduler(record)
+        # A collection would run finalizers, which may take locks, at no fixed point.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            contextvars.copy_context().run(self._run_stages, scheduler)
+        finally:
+            self._watchdog.scheduler = None
+            if collects:
+                gc.enable()
+        if scheduler.interruption is not None:
+            raise scheduler.interruption
+        for ending in record.endings:
+            if isinstance(ending.error, (KeyboardInterrupt, *self.passed_on)):
+                raise ending.error
+        verdict = judge(record, self.settings.allow)
+        if scheduler.intrusion is not None:
+            record.close(scheduler.intrusion)
+            record.halt = verdict.cause = scheduler.intrusion
+        if counted:
+            self.outcome.schedules += 1
+            self.outcome.injected += len(record.clock.injected)
+            self.outcome.honest_timeouts += verdict.timed_out and verdict.cause is None
+        return record, verdict
+
+    def _run_stages(self, scheduler: Scheduler) -> None:
+        main, record = scheduler.main, scheduler.record
+        scheduler.enter(main)
+        try:
+            for stage in (*self.stages, scheduler.wait_for_threads):
+                try:
+                    stage()
+                except Abort:
+                    pass
+                except BaseException as error:
+                    if isinstance(error, KeyboardInterrupt):
+                        scheduler.interruption = error
+                    record.end(error, main.name, main.origin)
+                    scheduler.shorten()
+        finally:
+            scheduler.unwind_others()
+            scheduler.leave(main)
+        if scheduler.outsiders and not self.outcome.schedules and (record.halt or record.endings):
+            # The virtual clock has outrun any real thread that the test was waiting for.
+            time.sleep(_OUTSIDER_GRACE)
+        for actor in scheduler.by_thread.values():
+            if not actor.finished and record.halt is not None:
+                real_join(actor.thread, _OUTSIDER_GRACE)  # A teardown may have freed it.
+            if real_is_alive(actor.thread) and not actor.finished:
+                threads.forget(actor.thread)
+                scheduler.report_leftover(actor)
+
+
+def _first_difference(first: Record, second: Record) -> str:
+    def step(record: Record, index: int) -> str:
+        return (
+            f"{record.rows[index].who}: {record.rows[index]}"
+            if index < len(record.rows)
+            else "the end"
+        )
+
+    steps = [[(row.origin, row.action.split()[0]) for row in r.rows] for r in (first, second)]
+    for index, (one, other) in enumerate(itertools.zip_longest(*steps)):
+        if one != other:
+            return (
+                f"two runs parted at step {index + 1}:\n\n"
+                f"  first run:   {step(first, index)}\n  second run:  {step(second, index)}\n"
+            )
+    return "two runs went different ways."
+
+
+def _nothing_checked(outcome: Outcome, reached: bool) -> Failure | None:
+    schedules = plural(outcome.schedules, "schedule")
+    if not reached:
+        message = (
+            f"no deadline was reached in {schedules}: the code under test never blocked in a "
+            "timed wait, and no timers tied.\nA timed wait in test code is a guard, and is never "
+            "raced. To race it, put it in `with deadline_race.raced():`.\n"
+            "In a simpy model, make the completion fall on the very instant of the timeout."
+        )
+    elif outcome.honest_timeouts == outcome.schedules:
+        message = f"the test timed out in each of its {schedules}, so its assertions never ran"
+    else:
+        return None
+    return Failure(Finding("nothing-checked", message))

@@ -1,0 +1,85 @@
+"""Replacing things for a while, wherever they are already bound."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterable
+from types import CellType, FunctionType
+from typing import Any
+
+# These need the real thing: the interpreter's own, pytest's timing, ours, and the wait for a
+# child process, which does not run on our clock.
+_LEFT_ALONE = ("_thread", "_queue", "_pytest", "pytest_hpcinvariants", "subprocess")
+
+
+class Swap:
+    """A pair in slots, where the search for references cannot take it for one to replace."""
+
+    __slots__ = ("new", "old")
+
+    def __init__(self, old: object, new: object) -> None:
+        self.old, self.new = old, new
+
+
+class Patches(contextlib.ExitStack):
+    """Changes that are undone on exit."""
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    def swap_everywhere(self, swaps: list[Swap]) -> None:
+        """Rebind globals, class attributes, default arguments and closures.
+
+        That reaches `from time import monotonic`, `def __init__(self, clock=time.monotonic)`
+        and a dataclass's `field(default_factory=threading.Lock)`.
+        """
+        back = [Swap(swap.new, swap.old) for swap in swaps]
+        holders = _holders(swaps)
+        modules = len(sys.modules)
+        # A module that is imported meanwhile binds the replacements.
+        self.callback(
+            lambda: _rebind(holders if len(sys.modules) == modules else _holders(back), back)
+        )
+        _rebind(holders, swaps)
+
+
+def _holders(swaps: list[Swap]) -> list[Any]:
+    holders: list[Any] = []
+    owned: list[object] = []
+    for referrer in gc.get_referrers(*[swap.old for swap in swaps]):
+        if type(referrer) is CellType:
+            holders.append(referrer)
+        elif type(referrer) is tuple and referrer[-1] is not object:
+            owned.append(referrer)
+        elif type(referrer) is dict:
+            # A class's dict must be changed through the class, which caches it.
+            if "__doc__" in referrer and "__module__" in referrer:
+                owned.append(referrer)
+            elif str(referrer.get("__name__")).partition(".")[0] not in _LEFT_ALONE:
+                holders.append(referrer)
+    owners = gc.get_referrers(*owned) if owned else []
+    return holders + [o for o in owners if issubclass(type(o), FunctionType | type)]
+
+
+def _rebind(holders: Iterable[Any], swaps: list[Swap]) -> None:
+    new = {id(swap.old): swap.new for swap in swaps}
+    for holder in holders:
+        if type(holder) is dict:
+            holder.update({k: new[id(v)] for k, v in list(holder.items()) if id(v) in new})
+        elif type(holder) is CellType:
+            with contextlib.suppress(ValueError, KeyError):
+                holder.cell_contents = new[id(holder.cell_contents)]
+        elif type(holder) is FunctionType:
+            if holder.__defaults__:
+                holder.__defaults__ = tuple(new.get(id(v), v) for v in holder.__defaults__)
+        else:
+            for name, value in list(vars(holder).items()):
+                if id(value) in new:
+                    with contextlib.suppress(TypeError):  # An extension's class is immutable.
+                        type.__setattr__(holder, name, new[id(value)])

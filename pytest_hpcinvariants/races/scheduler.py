@@ -1,0 +1,329 @@
+"""Real threads, of which only the one that holds the baton runs."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import importlib._bootstrap
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NoReturn, Protocol
+
+from pytest_hpcinvariants.races.deadlines import Deadline
+from pytest_hpcinvariants.races.origins import Origin
+from pytest_hpcinvariants.races.record import Halt, Record, Waiting
+from pytest_hpcinvariants.races.search import FREE, PREEMPTION, SWITCH
+from pytest_hpcinvariants.races.timeline import LOCKING
+
+MAX_STEPS = 100_000
+# Once a thread has died, those that poll for it may never stop.
+_STEPS_AFTER_ERROR = 3_000
+# While no thread blocks: how often they take turns, and how often time passes, and how much.
+_STEPS_A_TURN = 100
+STEPS_A_TICK = 1_000
+TICK = 100_000_000
+_UNWIND_SECONDS = 2
+
+real_join = threading.Thread.join
+real_is_alive = threading.Thread.is_alive
+# Empty unless an import is under way, which spares us a walk of the stack at each step.
+_import_locks: dict[str, object] = getattr(importlib._bootstrap, "_module_locks", {})
+
+_actors: dict[int, Actor] = {}
+os.register_at_fork(after_in_child=_actors.clear)
+
+
+class Abort(BaseException):
+    """Unwinds a thread when its schedule is over."""
+
+
+class Waitable(Protocol):
+    def ready(self) -> object: ...
+
+    def describe(self) -> str:
+        """Completes "thread X ...", as in "waits for a lock"."""
+
+
+def current() -> Actor | None:
+    """The calling thread, if a scheduler controls it."""
+    return _actors.get(_thread.get_ident())
+
+
+class Actor:
+    """A thread under control."""
+
+    def __init__(
+        self, scheduler: Scheduler, thread: threading.Thread, name: str, origin: Origin
+    ) -> None:
+        self.scheduler = scheduler
+        self.record = scheduler.record
+        self.thread = thread
+        self.number = next(self.record.serials)
+        self.name = self.record.unique_name(name)
+        #: Stands in while the stack holds no line of the user's, as in a `Timer`.
+        self.origin = origin
+        self.awaited: Waitable | None = None
+        self.deadline: Deadline | None = None
+        #: Whether the schedule waits for it after the test has returned.
+        self.must_finish = False
+        self.finished = False
+        self.doomed = False
+        self.clock_reads = 0
+        self.baton = _thread.allocate_lock()
+        self.baton.acquire()
+        self._steps_while_doomed = 0
+
+    def ready(self) -> bool:
+        return self.finished
+
+    def describe(self) -> str:
+        return f"waits for {self.name} to end"
+
+    def where(self) -> Origin:
+        return self.record.sources.nearest(sys._getframe(2)) or self.origin
+
+    def log(self, action: str, detail: str = "") -> None:
+        if _import_locks and self._is_importing():
+            return
+        origin = self.record.sources.nearest(sys._getframe(2))
+        # A pool's own locking would only clutter the timeline.
+        if origin is not None or action not in LOCKING:
+            self.record.log(self.name, origin or self.origin, action, detail)
+
+    def pause(self, awaited: Waitable | None = None, yields: bool = False) -> None:
+        """A scheduling point. Returns once this thread is picked and `awaited` is ready."""
+        if self.doomed:
+            self._unwind(blocked=awaited is not None and not awaited.ready())
+        # An import happens in the first schedule only, and under a lock that is not ours.
+        elif not (_import_locks and (awaited is None or awaited.ready()) and self._is_importing()):
+            self.awaited = awaited
+            self.clock_reads = 0
+            try:
+                self.scheduler.switch(self, yields)
+            finally:
+                self.awaited = None
+
+    def pause_until(self, awaited: Waitable, deadline: Deadline) -> None:
+        """Like `pause`, but it also returns if the deadline expires."""
+        deadline.signalled = awaited.ready
+        self.deadline = deadline
+        self.record.clock.add(deadline)
+        try:
+            self.pause(awaited)
+        finally:
+            self.deadline = None
+            self.record.clock.discard(deadline)
+        if awaited.ready():
+            deadline.note_completion()
+
+    def can_run(self) -> bool:
+        if self.awaited is None or self.awaited.ready():
+            return True
+        return self.deadline is not None and self.deadline.timed_out
+
+    def frame(self) -> FrameType | None:
+        return sys._current_frames().get(self.thread.ident or 0)
+
+    def _is_importing(self) -> bool:
+        stack = self.record.sources.stack(sys._getframe())
+        return any(frame.f_code.co_name == "_find_and_load" for frame, _ in stack)
+
+    def _unwind(self, blocked: bool) -> None:
+        self._steps_while_doomed += 1
+        if self._steps_while_doomed > 2 * STEPS_A_TICK:
+            self.baton.acquire()  # It catches everything. Asleep for good, it does least harm.
+        if blocked or self._steps_while_doomed > STEPS_A_TICK:
+            raise Abort
+
+
+class Scheduler:
+    """Runs one schedule. The thread that makes it becomes `main`."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.main = self.running = Actor(self, threading.current_thread(), "test", Origin())
+        #: Those that have not finished, the one that has waited longest first.
+        self.actors = [self.main]
+        self.by_thread: dict[int, Actor] = {}
+        #: State of the asyncio and simpy back ends, by the loop, task or environment it is for.
+        self.attached: dict[Any, Any] = {}
+        #: Sources of further lines for the report of a halt, such as an event loop's tasks.
+        self.onlookers: list[Callable[[], list[Waiting]]] = []
+        #: An exception from a signal handler, such as Ctrl-C, which is no fault of the schedule.
+        self.interruption: BaseException | None = None
+        #: Threads from before the schedule, by their ids, and a use of our locks by one of them.
+        self.outsiders = {
+            t.ident: t.name for t in threading.enumerate() if t is not self.main.thread
+        }
+        self.intrusion: Halt | None = None
+        self._step_limit: float = MAX_STEPS
+        self._busy_steps = 0
+        self._leaving: Actor | None = None
+        self._must_abort = False
+
+    def enter(self, actor: Actor) -> None:
+        """Put the calling thread under control, and wait for its first turn."""
+        _actors[_thread.get_ident()] = actor
+        self._park(actor)
+
+    def leave(self, actor: Actor) -> None:
+        """The calling thread ends."""
+        actor.finished = True
+        _actors.pop(_thread.get_ident(), None)
+        if not actor.doomed and actor is not self.main:
+            self.actors.remove(actor)
+            self._leaving = actor
+            self._hand_to(self._pick(actor, yields=True))
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Let the calling thread use real locks and real time."""
+        actor = _actors.pop(_thread.get_ident())
+        try:
+            yield
+        finally:
+            _actors[_thread.get_ident()] = actor
+
+    def switch(self, me: Actor, yields: bool) -> None:
+        self.count_step(1)
+        chosen = self._pick(me, yields)
+        if chosen is not me:
+            self.actors.remove(me)
+            self.actors.append(me)
+            self._hand_to(chosen)
+        self._park(me)
+
+    def count_step(self, weight: float) -> None:
+        self.record.steps += weight
+        if self.record.steps > self._step_limit:
+            reason = f"the schedule never ends: it was stopped after {self._step_limit:,.0f} steps"
+            advice = "A loop polls for something that never comes, or the test is too long."
+            self.halt(Halt("deadlock", reason, self.who_waits(), advice))
+
+    def shorten(self) -> None:
+        """Give the schedule only a little longer to end."""
+        self._step_limit = min(self._step_limit, self.record.steps + _STEPS_AFTER_ERROR)
+
+    def halt(self, halt: Halt) -> NoReturn:
+        """Give the schedule up, from the thread that holds the baton."""
+        me = self.running
+        self.request_halt(halt)
+        self._hand_to(self.main)
+        self._park(me)
+        raise Abort
+
+    def request_halt(self, halt: Halt) -> None:
+        """Have `main` unwind all threads when it next runs. It can then clean up, on schedule."""
+        self.record.close(halt)
+        self._must_abort = True
+        self._step_limit = self.record.steps + _STEPS_AFTER_ERROR
+
+    def abandon_running_thread(self) -> None:
+        """Take the baton from a thread that will not pass it on."""
+        self.running.doomed = True
+        self._hand_to(self.main)
+
+    def who_waits(self) -> list[Waiting]:
+        waiting = [
+            Waiting(
+                actor.name,
+                self.record.sources.stack(actor.frame()),
+                "runs" if actor.awaited is None or actor.can_run() else actor.awaited.describe(),
+            )
+            for actor in sorted(self.actors, key=lambda actor: actor.number)
+        ]
+        return waiting + [line for onlooker in self.onlookers for line in onlooker()]
+
+    def wait_for_threads(self) -> None:
+        """Wait for those that are not daemons, as the interpreter does before it exits."""
+        while actor := next((actor for actor in self.actors if actor.must_finish), None):
+            self.main.pause(actor)
+
+    def report_leftover(self, actor: Actor) -> None:
+        """Own up to a thread that could not be unwound."""
+        advice = f"{actor.name} could not be stopped, and is left behind as a daemon."
+        if self.record.halt is not None and self.record.halt.rule == "uncontrolled":
+            self.record.halt.advice += f"\n{advice}"
+        else:
+            waiting = Waiting(actor.name, self.record.sources.stack(actor.frame()), "goes on")
+            advice += " A bare `except:` in its loop would do that: catch Exception."
+            self.intrusion = Halt("uncontrolled", "a thread outlives the test", [waiting], advice)
+
+    def unwind_others(self) -> None:
+        """End every thread but `main`, one at a time."""
+        others, self.actors = [a for a in self.actors if a is not self.main], [self.main]
+        if not others:
+            return
+        # A thread pool logs whatever ends a worker.
+        disabled = logging.root.manager.disable
+        logging.disable()
+        try:
+            # Last, one that is stuck on a real lock: the others let go of it as they unwind.
+            for actor in sorted(others, key=lambda actor: actor.doomed):
+                actor.doomed = True
+                with contextlib.suppress(RuntimeError):
+                    actor.baton.release()
+                real_join(actor.thread, _UNWIND_SECONDS)
+        finally:
+            logging.disable(disabled)
+
+    def _pick(self, me: Actor, yields: bool) -> Actor:
+        record, clock = self.record, self.record.clock
+        self._busy_steps = self._busy_steps + 1 if not me.finished and me.can_run() else 0
+        if self._busy_steps and self._busy_steps % _STEPS_A_TURN == 0:
+            yields = True
+            if self._busy_steps > STEPS_A_TICK and self._busy_steps % STEPS_A_TICK == 0:
+                clock.pass_busy_time(TICK)
+        while True:
+            runnable = [actor for actor in self.actors if actor.can_run()]
+            if not runnable:
+                if clock.pass_idle_time():
+                    continue
+                self.request_halt(Halt("deadlock", "nothing can run", self.who_waits()))
+                return self.main
+            other = SWITCH
+            if len(runnable) > 1 and me in runnable:
+                runnable.remove(me)
+                if not yields:
+                    runnable.insert(0, me)
+                    other = PREEMPTION if self._busy_steps else SWITCH
+            deadlines, costs = clock.injectable()
+            option = record.choose([FREE, *[other] * (len(runnable) - 1), *costs])
+            if option < len(runnable):
+                return runnable[option]
+            clock.inject(deadlines[option - len(runnable)])
+
+    def _hand_to(self, actor: Actor) -> None:
+        if actor is not self.running:
+            self.record.choices.note(str(actor.number))
+            self.running = actor
+            # Already released if the thread saw that it was its turn before it went to sleep.
+            with contextlib.suppress(RuntimeError):
+                actor.baton.release()
+
+    def _park(self, me: Actor) -> None:
+        try:
+            while self.running is not me and not me.doomed:
+                me.baton.acquire()
+        except BaseException as error:
+            if me is self.main:
+                self.interruption = error
+                self.request_halt(Halt("uncontrolled", "the schedule was interrupted"))
+                self.abandon_running_thread()
+                me.doomed = False
+                self.unwind_others()
+            raise
+        if me.doomed:
+            raise Abort
+        if self._leaving is not None:
+            # So that `is_alive` and `threading.enumerate` agree with the schedule.
+            leaving, self._leaving = self._leaving, None
+            real_join(leaving.thread, _UNWIND_SECONDS)
+        if self._must_abort and me is self.main:
+            self._must_abort = False
+            self.unwind_others()
+            raise Abort

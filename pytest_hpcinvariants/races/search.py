@@ -1,0 +1,196 @@
+"""Which schedule to run next. Threads, asyncio and simpy all ask `Choices.choose`."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import random
+import zlib
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+
+class Cost(NamedTuple):
+    """What taking an option spends. A switch picks another thread when one had to be picked."""
+
+    switches: int = 0
+    preemptions: int = 0
+    deadlines: int = 0
+
+    def plus(self, other: Cost) -> Cost:
+        return Cost(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+
+
+FREE = Cost()
+SWITCH = Cost(switches=1)
+PREEMPTION = Cost(preemptions=1)
+DEADLINE = Cost(deadlines=1)
+
+# A place that has offered this many choices in one schedule is taken for a polling loop.
+_POLLING_AFTER = 3
+_SYSTEMATIC_SHARE = 2 / 3
+_RANDOM_SWITCHES = 8
+
+
+class Plan(NamedTuple):
+    """A schedule, as its departures from the plain one: (number of the choice, option taken)."""
+
+    departures: tuple[tuple[int, int], ...] = ()
+    #: Of every step up to the last departure.
+    checksum: int = 0
+
+    def __str__(self) -> str:
+        departures = (f"{choice}.{option}" for choice, option in self.departures)
+        return "-".join([f"{self.checksum:x}", *departures])
+
+    @classmethod
+    def parse(cls, text: str) -> Plan:
+        checksum, *parts = text.split("-")
+        pairs = (part.split(".") for part in parts)
+        return cls(tuple((int(choice), int(option)) for choice, option in pairs), int(checksum, 16))
+
+
+class Offer(NamedTuple):
+    """A choice at which a later schedule can depart from this one."""
+
+    number: int
+    checksum: int
+    costs: Sequence[Cost]
+    polling: bool
+
+
+class Choices:
+    """Steers one run along a plan, and notes where it could have gone another way."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.checksum = 0
+        self.spent = FREE
+        self.offers: list[Offer] = []
+        self.taken = Plan()
+        self._plan = plan
+        self._ahead = dict(plan.departures)
+        self._made = 0
+        self._visits: collections.Counter[Hashable] = collections.Counter()
+
+    @property
+    def followed_plan(self) -> bool:
+        return self.taken == self._plan
+
+    def note(self, step: str) -> None:
+        self.checksum = zlib.crc32(step.encode(), self.checksum)
+
+    def choose(self, costs: Sequence[Cost], place: Hashable) -> int:
+        """Pick an option. The first is the plain schedule's, and is free."""
+        number = self._made
+        self._made += 1
+        self._visits[place] += 1
+        self.note(f"{len(costs)} options")
+        if not self._ahead:
+            polling = self._visits[place] > _POLLING_AFTER
+            self.offers.append(Offer(number, self.checksum, costs, polling))
+        option = self._option(number, costs)
+        if not 0 < option < len(costs):
+            return 0
+        self.spent = self.spent.plus(costs[option])
+        self.taken = Plan((*self.taken.departures, (number, option)), self.checksum)
+        return option
+
+    def _option(self, number: int, costs: Sequence[Cost]) -> int:
+        return self._ahead.pop(number, 0)
+
+
+class _RandomChoices(Choices):
+    def __init__(self, search: Search) -> None:
+        super().__init__(Plan())
+        self._search = search
+
+    @property
+    def followed_plan(self) -> bool:
+        return True
+
+    def _option(self, number: int, costs: Sequence[Cost]) -> int:
+        return self._search.draw(self.spent, costs)
+
+
+@dataclasses.dataclass
+class Search:
+    """Every schedule within the bounds, the fewest departures first; at random if too many."""
+
+    budget: int
+    preemptions: int
+    deadlines: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        self._runs = 0
+        self._waiting: dict[tuple[int, ...], collections.deque[Plan]] = {}
+        self._dropped = False
+        self._polls = 0
+        self._random = random.Random(self.seed)
+        self._offered: collections.Counter[Cost] = collections.Counter()
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._waiting and not self._dropped
+
+    def learn(self, choices: Choices) -> None:
+        """Queue the schedules that depart once more than the one just run."""
+        self._runs += 1
+        if self._runs == 1:
+            self._offered.update(cost for offer in choices.offers for cost in offer.costs)
+        if isinstance(choices, _RandomChoices):
+            return
+        ranks: dict[tuple[Cost, bool], tuple[int, ...] | None] = {}
+        for number, checksum, costs, polling in choices.offers:
+            for option in range(1, len(costs)):
+                kind = (costs[option], polling)
+                if kind not in ranks:
+                    ranks[kind] = self._rank(choices.spent.plus(kind[0]), self._polls + polling)
+                if (rank := ranks[kind]) is None:
+                    continue
+                queue = self._waiting.setdefault(rank, collections.deque())
+                if len(queue) < self.budget:
+                    queue.append(Plan((*choices.taken.departures, (number, option)), checksum))
+                else:
+                    self._dropped = True
+
+    def next(self) -> Choices | None:
+        """The next schedule, or None when they or the budget have run out."""
+        left = self.budget - self._runs
+        if left <= 0 or not self._waiting:
+            return None
+        hopeless = sum(map(len, self._waiting.values())) > left
+        if hopeless and self._runs >= self.budget * _SYSTEMATIC_SHARE:
+            return _RandomChoices(self)
+        rank = min(self._waiting)
+        plan = self._waiting[rank].popleft()
+        if not self._waiting[rank]:
+            del self._waiting[rank]
+        self._polls = rank[1]
+        return Choices(plan)
+
+    def draw(self, spent: Cost, costs: Sequence[Cost]) -> int:
+        """A random option, at rates that spread the bounds over a whole schedule."""
+        wanted = Cost(_RANDOM_SWITCHES, self.preemptions, self.deadlines)
+        chance = self._random.random()
+        for option, cost in enumerate(costs[1:], 1):
+            if self._within_bounds(spent.plus(cost)):
+                share = next(count for count, used in zip(wanted, cost, strict=True) if used)
+                chance -= min(1 / len(costs), share / (self._offered[cost] + 1))
+                if chance < 0:
+                    return option
+        return 0
+
+    def _within_bounds(self, cost: Cost) -> bool:
+        return cost.preemptions <= self.preemptions and cost.deadlines <= self.deadlines
+
+    def _rank(self, cost: Cost, polls: int) -> tuple[int, ...] | None:
+        """Lower ranks run first.
+
+        Switches have no bound, and nor have the turns of a polling loop. Both count as
+        departures here, or they would use up the budget before a deadline was injected.
+        """
+        if not self._within_bounds(cost):
+            return None
+        bounded = cost.preemptions + cost.deadlines
+        return (sum(cost) + 2 * polls, polls, max(cost.switches, 1), bounded, cost.preemptions)

@@ -1,0 +1,149 @@
+"""Starting and joining threads, and thread pools, under the scheduler."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import concurrent.futures._base
+import concurrent.futures.thread
+import functools
+import re
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from pytest_hpcinvariants.races import locks
+from pytest_hpcinvariants.races.patching import Patches
+from pytest_hpcinvariants.races.scheduler import (
+    Abort,
+    Actor,
+    current,
+    real_is_alive,
+    real_join,
+)
+
+_real_start = threading.Thread.start
+_real_is_set = threading.Event.is_set
+_real_set_exception = concurrent.futures.Future.set_exception
+_SERIAL = "_hpc_serial"
+# The counter in a default name goes on from one schedule to the next.
+_DEFAULT_NAME = re.compile(r"Thread-\d+ \((.*)\)|(Thread|ThreadPoolExecutor)-\d+(?:_\d+)?")
+
+
+def install(patches: Patches) -> None:
+    patches.set(threading.Thread, "start", _start)
+    patches.set(threading.Thread, "join", _join)
+    patches.set(threading.Thread, "is_alive", _is_alive)
+    patches.set(threading.Event, "is_set", _is_set)
+    patches.set(concurrent.futures.Future, "set_exception", _set_exception)
+    _hash_by_age(patches, threading.Thread)
+    _hash_by_age(patches, concurrent.futures.Future)
+    # `wait` and `as_completed` lock their futures in the order of `id`.
+    patches.set(concurrent.futures._base, "id", hash)
+    # Made at import, and held by `submit` across scheduling points.
+    patches.set(concurrent.futures.thread, "_global_shutdown_lock", locks.Lock.for_any_thread())
+
+
+def forget(thread: threading.Thread) -> None:
+    """Keep the interpreter from waiting at exit for a pool's worker that is stuck."""
+    vars(concurrent.futures.thread)["_threads_queues"].pop(thread, None)
+
+
+def _start(thread: threading.Thread) -> None:
+    me = current()
+    if me is None or thread.ident is not None:
+        return _real_start(thread)
+    if me.doomed:
+        raise Abort
+    scheduler = me.scheduler
+    default = _DEFAULT_NAME.fullmatch(thread.name)
+    name = (default[1] or default[2]) if default else thread.name
+    actor = Actor(scheduler, thread, name, me.where().overridden())
+    daemon = thread.daemon
+    # A pool's idle workers are told to stop only when the interpreter exits.
+    actor.must_finish = not daemon and not _called_by_pool()
+    own_run = vars(thread).get("run")
+    vars(thread)["run"] = functools.partial(_run, actor, thread.run, own_run)
+    # A daemon to the interpreter, so that a thread stuck in a system call cannot hang its exit.
+    thread.daemon = True
+    try:
+        with scheduler.released():
+            _real_start(thread)
+    finally:
+        vars(thread)["_daemonic"] = daemon  # The property refuses once the thread runs.
+    scheduler.actors.append(actor)
+    scheduler.by_thread[id(thread)] = actor
+    me.log("starts", f" {actor.name}")
+    return me.pause()
+
+
+def _run(actor: Actor, run: Callable[[], None], own_run: object) -> None:
+    del vars(actor.thread)["run"]
+    if own_run is not None:
+        vars(actor.thread)["run"] = own_run
+    try:
+        actor.scheduler.enter(actor)
+        run()
+    except (Abort, SystemExit):
+        pass
+    except BaseException as error:
+        if not actor.doomed:
+            actor.record.end(error, actor.name, actor.origin)
+            actor.scheduler.shorten()
+    finally:
+        actor.scheduler.leave(actor)
+
+
+def _join(thread: threading.Thread, timeout: float | None = None) -> None:
+    me = current()
+    actor = me and me.scheduler.by_thread.get(id(thread))
+    if me is None or actor is None or actor is me:
+        real_join(thread, timeout)
+    elif timeout is not None and timeout <= 0:
+        me.pause(yields=True)
+    elif not actor.finished:
+        locks.wait(me, actor, timeout)
+
+
+def _is_alive(thread: threading.Thread) -> bool:
+    _pause_for_user()
+    return real_is_alive(thread)
+
+
+def _is_set(event: threading.Event) -> bool:
+    _pause_for_user()
+    return _real_is_set(event)
+
+
+def _pause_for_user() -> None:
+    """These take no lock, yet a loop may spin on them."""
+    me = current()
+    if me is not None and me.record.sources.is_users(sys._getframe(2)):
+        me.pause()
+        me.log("checks")
+
+
+def _set_exception(future: concurrent.futures.Future[Any], exception: BaseException | None) -> None:
+    me = current()
+    if me is not None and exception is not None and not me.doomed and _called_by_pool():
+        # The future keeps it for whoever asks, but a timeout has ended a task all the same.
+        me.record.end(exception, me.name, me.origin, handled=lambda: True)
+    _real_set_exception(future, exception)
+
+
+def _called_by_pool() -> bool:
+    return sys._getframe(2).f_globals is vars(concurrent.futures.thread)
+
+
+def _hash_by_age(patches: Patches, cls: type) -> None:
+    """Pools keep threads and futures in sets, which must have one order in every run."""
+    real_init = vars(cls)["__init__"]
+
+    @functools.wraps(real_init)
+    def init(self: object, *args: Any, **kwargs: Any) -> None:
+        if me := current():
+            vars(self).setdefault(_SERIAL, next(me.record.serials))
+        real_init(self, *args, **kwargs)
+
+    patches.set(cls, "__init__", init)
+    patches.set(cls, "__hash__", lambda self: vars(self).get(_SERIAL, object.__hash__(self)))

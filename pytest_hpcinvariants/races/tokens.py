@@ -1,0 +1,37 @@
+"""Replay tokens: which test, and which of its schedules or injections."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from typing import NamedTuple
+
+from pytest_hpcinvariants.races.search import Plan
+
+_TOKEN = re.compile(r"([0-9a-f]{8})-([0-9a-f]{1,8}(?:-\d{1,9}\.\d{1,9})*)")
+
+
+class Token(NamedTuple):
+    test: str
+    plan: Plan
+
+    def __str__(self) -> str:
+        return f"{self.test}-{self.plan}"
+
+    def advice(self) -> str:
+        return f"Replay it with: --hpc-replay={self}"
+
+    @classmethod
+    def parse(cls, text: str) -> Token:
+        match = _TOKEN.fullmatch(text.strip())
+        if match is None:
+            raise ValueError(
+                f"{text!r} is not a replay token. Copy all of it from the failure; "
+                "it looks like 5d41402a-9c3f07b1-4.2"
+            )
+        return cls(match[1], Plan.parse(match[2]))
+
+
+def short_id(name: str) -> str:
+    """Eight characters that stand for a test's name, and need no quoting in a shell."""
+    return f"{zlib.crc32(name.encode(errors='backslashreplace')):08x}"

@@ -1,0 +1,103 @@
+"""Whether a schedule passed, timed out honestly or failed, and the words for a failure."""
+
+from __future__ import annotations
+
+import dataclasses
+import linecache
+import traceback
+from collections.abc import Iterator
+from types import TracebackType
+
+from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.races import timeline
+from pytest_hpcinvariants.races.record import Ending, Halt, Record, Waiting
+from pytest_hpcinvariants.units import plural
+
+Allowed = tuple[type[BaseException], ...]
+
+_MAX_WAITING = 12
+
+
+@dataclasses.dataclass
+class Failure:
+    finding: Finding
+    #: The user's exception, if there is one.
+    error: BaseException | None = None
+    #: Where a debugger should open.
+    traceback: TracebackType | None = None
+    #: The test fails as it stands, with no help from the schedule.
+    is_ordinary: bool = False
+
+
+@dataclasses.dataclass
+class Verdict:
+    """The first thing that went wrong and is not forgiven, if any."""
+
+    cause: Ending | Halt | None = None
+    timed_out: bool = False
+
+
+def judge(record: Record, allow: Allowed) -> Verdict:
+    verdict = Verdict()
+    for ending, handled in [(ending, ending.handled()) for ending in record.endings]:
+        for error in _leaves(ending.error):
+            origin = record.sources.of_error(error) or ending.origin
+            # A guard that ran out in a deadlock raises a timeout too, but not an honest one.
+            hung = origin[:2] in record.clock.hung_guards
+            if ending.after_injection and isinstance(error, allow) and not hung:
+                verdict.timed_out = True
+            elif not handled and not (verdict.timed_out and origin.in_test):
+                verdict.cause = dataclasses.replace(ending, error=error, origin=origin)
+                return verdict
+    if record.halt is not None and not (verdict.timed_out and record.halt.rule == "deadlock"):
+        verdict.cause = record.halt
+    return verdict
+
+
+def explain(record: Record, cause: Ending | Halt, replay: str) -> Failure:
+    rows = record.rows[: cause.rows if isinstance(cause, Ending) else record.rows_at_halt]
+    marks = sum(row.action.startswith(timeline.MARK) for row in rows)
+    schedule = (
+        f"with {plural(marks, 'deadline')} injected "
+        f"and {plural(record.choices.spent.preemptions, 'preemption')}"
+    )
+    story = [timeline.draw(rows)] if rows else []
+    if isinstance(cause, Ending):
+        what = "".join(traceback.format_exception_only(cause.error)).rstrip()
+        where = f"Raised in {cause.who} at {cause.origin}, {schedule}:"
+        message = "\n\n".join([what, where, *story, replay])
+        finding = Finding("deadline-race", message, location=str(cause.origin))
+        is_ordinary = not marks and not record.choices.taken.departures
+        return Failure(finding, cause.error, cause.error.__traceback__, is_ordinary)
+    lines = [_describe(record, waiting) for waiting in cause.waiting[:_MAX_WAITING]]
+    if len(cause.waiting) > _MAX_WAITING:
+        lines.append(f"  and {len(cause.waiting) - _MAX_WAITING} more")
+    story = [f"How it got there, {schedule}:", *story] if story else []
+    parts = [f"{cause.reason}:", "\n".join(lines), cause.advice, *story, replay]
+    places = [(w, o) for w in cause.waiting if (o := record.sources.last_of(w.stack))]
+    if cause.rule == "deadlock":  # A test that joins a stuck thread is only the second victim.
+        places.sort(key=lambda place: place[1].in_test)
+    location = str(places[0][1]) if places else None
+    stack = places[0][0].stack if places else []
+    finding = Finding(cause.rule, "\n\n".join(filter(None, parts)), location=location)
+    return Failure(finding, traceback=record.sources.traceback(stack))
+
+
+def _describe(record: Record, waiting: Waiting) -> str:
+    origin = record.sources.last_of(waiting.stack)
+    if origin is None:
+        return f"  {waiting.who} {waiting.what}"
+    source = linecache.getline(origin.file, origin.line).strip()
+    return f"  {waiting.who} {waiting.what}, at {origin}: {source}"
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    """The exceptions of a group, and the original of which simpy raises a copy."""
+    cause = error.__cause__
+    if type(error).__name__ in ("ExceptionGroup", "BaseExceptionGroup"):
+        for member in getattr(error, "exceptions", ()):
+            yield from _leaves(member)
+    elif cause is not None and type(cause) is type(error) and repr(cause) == repr(error):
+        yield from _leaves(cause)
+    else:
+        yield error
