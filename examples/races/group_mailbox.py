@@ -13,7 +13,7 @@ class Batch:
 
 
 class Mailbox:
-    """The last rank to arrive runs the exchange for all, and publishes the replies."""
+    """The last rank to arrive takes the frames, runs the exchange and publishes the replies."""
 
     def __init__(self, size, exchange, timeout=30):
         self.size, self.exchange, self.timeout = size, exchange, timeout
@@ -25,30 +25,34 @@ class Mailbox:
         with self._changed:
             batch = self._batch
             batch.frames[rank] = frame
-            if len(batch.frames) == self.size:
-                self._publish(batch)
-            elif not self._wait(batch):
-                del batch.frames[rank]
-                raise TimeoutError(f"rank {rank}: the batch is incomplete")
-            self.departures += 1
-            if batch.error is not None:
-                raise batch.error
-            return batch.replies[rank]
-
-    def _publish(self, batch):
-        frames, batch.frames, self._batch = batch.frames, {}, Batch()
+            if len(batch.frames) < self.size:
+                if not self._wait(batch):
+                    del batch.frames[rank]
+                    raise TimeoutError(f"rank {rank}: the batch is incomplete")
+                return self._depart(batch, rank)
+            frames, batch.frames, self._batch = batch.frames, {}, Batch()
         try:
             batch.replies = self.exchange(frames)
         except OSError as error:
             batch.error = error
-        batch.done = True
-        self._changed.notify_all()
+        with self._changed:
+            batch.done = True
+            self._changed.notify_all()
+            return self._depart(batch, rank)
+
+    def _depart(self, batch, rank):
+        self.departures += 1
+        if batch.error is not None:
+            raise batch.error
+        return batch.replies[rank]
 
     def _wait(self, batch):
-        # The bug: "done" may have been published while the timed-out wait regained the lock.
+        # The bug: the batch may have been completed while the timed-out wait regained the lock.
         return self._changed.wait(self.timeout)
 
 
 class RepairedMailbox(Mailbox):
     def _wait(self, batch):
-        return self._changed.wait_for(lambda: batch.done, self.timeout)
+        self._changed.wait_for(lambda: batch.done, self.timeout)
+        # Once its frames are taken a batch is complete, whatever the clock says.
+        return batch is not self._batch and self._changed.wait_for(lambda: batch.done)

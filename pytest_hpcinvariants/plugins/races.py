@@ -60,6 +60,12 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
             "the deadline_race and mpi markers cannot be used together: one schedule cannot "
             "span several processes. Test the timeouts with threads in place of ranks.",
         )
+    for other in filter(item.get_closest_marker, ("buffers", "bandwidth", "phases")):
+        misuse(
+            item,
+            f"the deadline_race and {other} markers cannot be used together: {other} judges one "
+            f"run, not many. Call its checks from inside the test instead.",
+        )
     if not isinstance(item, pytest.Function):
         misuse(item, "the deadline_race marker is for test functions")
     from pytest_hpcinvariants.plugins.races_runs import RacedTest

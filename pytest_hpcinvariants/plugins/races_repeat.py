@@ -27,8 +27,17 @@ class Repeater:
         definitions = self._item._fixtureinfo.name2fixturedefs.values()
         return [definition.func for overrides in definitions for definition in overrides]
 
-    def set_up_wider_fixtures(self) -> None:
-        """Those are built once, outside the scheduler, as for any test."""
+    @contextlib.contextmanager
+    def only_wider_fixtures(self) -> Iterator[None]:
+        """Around the setup phase. Those are built once, outside the scheduler, as for any test."""
+        self._item._request._fillfixtures = self._fill_wider_fixtures
+        self._item.teardown = lambda: None  # Each run has its own.
+        try:
+            yield
+        finally:
+            del self._item.teardown
+
+    def _fill_wider_fixtures(self) -> None:
         item = self._item
         for name in item.fixturenames:
             overrides = item._fixtureinfo.name2fixturedefs.get(name)
@@ -39,14 +48,13 @@ class Repeater:
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
         """Keep the finalizers of the real setup phase for the real teardown phase."""
+        checks_for(self._item)  # Its figures add up over the runs.
         self._stash = dict(self._item.stash._storage)
         finalizers = self._state.stack.pop(self._item)
         try:
             yield
         finally:
             self._state.stack[self._item] = finalizers
-            # A unittest item's teardown, which runs once more, expects an instance to drop.
-            vars(self._item).setdefault("_instance", None)
 
     def run(self) -> None:
         item = self._item
@@ -73,14 +81,14 @@ class Repeater:
             except BaseException as error:
                 errors.append(error)
         self._state.stack.pop(item, None)
-        # The teardown of `tmp_path` takes away an entry that the next one needs.
-        item.stash._storage.update({**self._stash, **item.stash._storage})
         if errors:
             raise errors[0]
 
     def _forget_last_run(self) -> None:
         """Only the last schedule's output, log and temporary folder are worth keeping."""
         item, plugins = self._item, self._item.config.pluginmanager
+        # Fixtures keep state there, and the teardown of `tmp_path` removes an entry that it needs.
+        item.stash._storage = dict(self._stash)
         if item.cls is not None:
             vars(item).pop("_instance", None)
             item._obj = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import inspect
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,11 +39,8 @@ class RacedTest:
         if item.config.getoption("setuponly", False):
             yield
             return
-        vars(item)["setup"] = self._repeater.set_up_wider_fixtures
-        try:
+        with self._repeater.only_wider_fixtures():
             yield
-        finally:
-            del vars(item)["setup"]
         vars(item)["runtest"] = self._explore
         item.addfinalizer(lambda: vars(item).pop("runtest", None))
 
@@ -55,7 +53,7 @@ class RacedTest:
             self._is_test_file,
             self._settings,
             token_id(item),
-            passed_on=(pytest.skip.Exception, pytest.xfail.Exception, pytest.exit.Exception),
+            _ends_search,
         )
         token = item.config.stash.get(REPLAY, None)
         item.config.pluginmanager.register(async_support)
@@ -97,6 +95,8 @@ class RacedTest:
             extent = "exhausted" if outcome.exhausted else "bounded"
             checks.count(f"searches {extent}")
             line += f": {extent}"
+            if not outcome.exhausted:
+                checks.note(line)
         self._item.add_report_section("call", "deadline_race", line)
 
     def _fail(self, failure: Failure) -> None:
@@ -113,3 +113,11 @@ class RacedTest:
             error.__suppress_context__ = failure.error.__suppress_context__
         # With the user's traceback, so that the report and --pdb open at the user's line.
         raise error.with_traceback(failure.traceback)
+
+
+def _ends_search(error: BaseException) -> bool:
+    """Whether it is meant for pytest, rather than a failure of the schedule."""
+    if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception | pytest.exit.Exception):
+        return True
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") == "pytest_timeout" for frame, _ in frames)

@@ -51,12 +51,13 @@ class _Clock:
 
     def _read(self, me: Actor, caller: FrameType) -> int:
         clock = me.record.clock
+        clock.uses += 1
         me.clock_reads += 1
         if me.clock_reads > STEPS_A_TICK:
             # It spins on the clock, which would otherwise stand still.
             clock.pass_busy_time(TICK)
             me.scheduler.count_step(STEPS_A_TICK / 10)
-            me.pause(yields=True)
+            me.pause(turn="yields")
         now = self._start + clock.now + clock.moves * self._overshoot
         return now - clock.jumped if clock.jumped and _times_a_guard(me, caller) else now
 
@@ -103,7 +104,7 @@ class _Sleep:
             self._real(seconds)
         elif seconds == 0:
             me.log("yields")
-            me.pause(yields=True)
+            me.pause(turn="yields")
         else:
             me.log("sleeps", f" {format_duration(seconds)}")
             me.pause_until(self, Deadline(me.name, me.where().overridden(), seconds, "delay"))

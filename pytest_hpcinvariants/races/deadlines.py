@@ -69,24 +69,36 @@ class Clock:
         #: How much of `now` was injected, which guards do not count.
         self.jumped = 0
         self.moves = 0
+        #: Counts readings, and deadlines set or dropped.
+        self.uses = 0
         self.pending: list[Deadline] = []
         self.injected: list[InjectedDeadline] = []
         self.reached_deadline = False
         #: Lines of guards that ran out when nothing else could ever have happened.
         self.hung_guards: set[tuple[str, int]] = set()
         self._rows = rows
+        self._last_state: object = None
 
     def add(self, deadline: Deadline) -> None:
         deadline.when = self.now + round(min(deadline.seconds, _LONGEST) * 1e9)
         self.pending.append(deadline)
+        self.uses += 1
         self.reached_deadline |= deadline.raced
 
     def discard(self, deadline: Deadline) -> None:
         if deadline in self.pending:
             self.pending.remove(deadline)
+            self.uses += 1
 
-    def injectable(self) -> tuple[list[Deadline], list[Cost]]:
+    def injectable(self, running: object) -> tuple[list[Deadline], list[Cost]]:
+        """The deadlines that it is worth injecting now, and what each costs."""
         raced = [deadline for deadline in self.pending if not deadline.origin.in_test]
+        # If one thread has gone on without touching the clock or a wait, an expiry now would
+        # repeat the one of a step ago. Not so for a timer, whose turn of the loop matters.
+        state = (running, self.moves, self.uses, [d.signalled() for d in raced])
+        repeats, self._last_state = state == self._last_state, state
+        if repeats and not any(deadline.run for deadline in raced):
+            return [], []
         if len(raced) < 2:
             return raced, [DEADLINE] * len(raced)
         first = min(deadline.when for deadline in raced) + SAME_INSTANT

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.races import clocks, locks, loops, simulations, threads
+from pytest_hpcinvariants.races import affinity, clocks, locks, loops, simulations, threads
 from pytest_hpcinvariants.races.origins import Sources
 from pytest_hpcinvariants.races.patching import Patches
 from pytest_hpcinvariants.races.record import Ending, Record
@@ -26,8 +26,8 @@ from pytest_hpcinvariants.units import plural
 
 # The default budget: so many schedules, or fewer if they are long, or slow for another reason.
 _MOST_SCHEDULES = 3_000
-_FEWEST_SCHEDULES = 20
-_STEPS_IN_ALL = 300_000
+_FEWEST_SCHEDULES = 50
+_STEPS_IN_ALL = 150_000
 _MOST_SECONDS = 60
 _OUTSIDER_GRACE = 0.2
 
@@ -78,8 +78,8 @@ class Explorer:
     settings: Settings = Settings()
     #: Begins the test's replay tokens.
     test_id: str = "0" * 8
-    #: Exceptions that end the search without being a failure, such as a skip.
-    passed_on: Allowed = ()
+    #: Whether an exception is to be passed on as it is, such as a skip.
+    ends_search: Callable[[BaseException], bool] = lambda error: False
 
     def __post_init__(self) -> None:
         self.outcome = Outcome()
@@ -87,8 +87,8 @@ class Explorer:
         self._watchdog = Watchdog()
 
     def search(self) -> None:
-        with self._in_control():
-            self.outcome.failure = self._search()
+        with self._in_control() as patches:
+            self.outcome.failure = self._search(patches)
 
     def replay(self, plan: Plan) -> None:
         with self._in_control():
@@ -102,7 +102,7 @@ class Explorer:
         elif verdict.cause is not None:
             self.outcome.failure = self._explain(record, verdict)
 
-    def _search(self) -> Failure | None:
+    def _search(self, patches: Patches) -> Failure | None:
         settings, outcome, started = self.settings, self.outcome, time.monotonic()
         first, verdict = self._run(Choices(Plan()))
         if verdict.cause is not None:
@@ -111,6 +111,8 @@ class Explorer:
         again, verdict = self._run(Choices(Plan()), counted=False)
         if verdict.cause is not None or again.choices.checksum != first.choices.checksum:
             return self._nondeterministic(again, verdict, _first_difference(first, again))
+        # Only now: a library that the first run imports may size its own threads by the affinity.
+        affinity.pin(patches)
         affordable = max(_FEWEST_SCHEDULES, int(_STEPS_IN_ALL / (first.steps + 1)))
         budget = settings.schedules or min(_MOST_SCHEDULES, affordable)
         search = Search(budget, settings.preemptions, settings.deadlines, settings.seed)
@@ -153,13 +155,13 @@ class Explorer:
         return Failure(finding, traceback=failure.traceback if failure else None)
 
     @contextlib.contextmanager
-    def _in_control(self) -> Iterator[None]:
+    def _in_control(self) -> Iterator[Patches]:
         with self._watchdog.watching(), Patches() as patches:
             for back_end in (threads, loops, simulations):
                 back_end.install(patches)
             patches.swap_everywhere(clocks.swaps() + locks.swaps())
             locks.install(patches)
-            yield
+            yield patches
 
     def _run(self, choices: Choices, counted: bool = True) -> tuple[Record, Verdict]:
         record = Record(choices, self._sources)
@@ -176,7 +178,7 @@ class Explorer:
         if scheduler.interruption is not None:
             raise scheduler.interruption
         for ending in record.endings:
-            if isinstance(ending.error, (KeyboardInterrupt, *self.passed_on)):
+            if self.ends_search(ending.error):
                 raise ending.error
         verdict = judge(record, self.settings.allow)
         if scheduler.intrusion is not None:
@@ -198,8 +200,8 @@ class Explorer:
                 except Abort:
                     pass
                 except BaseException as error:
-                    if isinstance(error, KeyboardInterrupt):
-                        scheduler.interruption = error
+                    if isinstance(error, KeyboardInterrupt) or self.ends_search(error):
+                        scheduler.interrupt(error)
                     record.end(error, main.name, main.origin)
                     scheduler.shorten()
         finally:

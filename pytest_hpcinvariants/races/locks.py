@@ -91,7 +91,7 @@ class _Waiter(_RawLock):
         if self._real.acquire(False):
             return True
         if not blocking:
-            me.pause(yields=True)
+            me.pause(turn="yields")
         else:
             self._deadline = wait(me, self, None if timeout == -1 else timeout)
             if self._deadline is not None and self._deadline.timed_out:

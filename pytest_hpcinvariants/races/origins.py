@@ -20,6 +20,9 @@ _WAITS_FOR_CALLER = re.compile(r"-packages/(anyio|async_timeout|simpy|backports/
 # What lies beyond these frames started the schedule or the event loop, not the wait.
 _ROOTS = (f"races{os.sep}explore.py", f"asyncio{os.sep}events.py")
 
+# Its first call imports a module, which inside a search would cost a second sweep of the heap.
+is_runner_file("")
+
 _override: contextvars.ContextVar[bool | None] = contextvars.ContextVar("raced", default=None)
 
 

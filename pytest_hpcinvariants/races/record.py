@@ -77,7 +77,12 @@ class Record:
         self, error: BaseException, who: str, origin: Origin, handled: Callable[[], bool] = bool
     ) -> None:
         if self.halt is None:
-            self.log(who, self.sources.of_error(error) or origin, f"raises {type(error).__name__}")
+            # Raised again by whoever awaited the task, it still belongs to the task.
+            if earlier := [ending for ending in self.endings if ending.error is error]:
+                who = earlier[0].who
+            else:
+                action = f"raises {type(error).__name__}"
+                self.log(who, self.sources.of_error(error) or origin, action)
             injected = bool(self.clock.injected)
             self.endings.append(Ending(error, who, origin, injected, len(self.rows), handled))
 

@@ -11,13 +11,16 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, NoReturn, Protocol
+from typing import Any, Literal, NoReturn, Protocol
 
 from pytest_hpcinvariants.races.deadlines import Deadline
 from pytest_hpcinvariants.races.origins import Origin
 from pytest_hpcinvariants.races.record import Halt, Record, Waiting
 from pytest_hpcinvariants.races.search import FREE, PREEMPTION, SWITCH
 from pytest_hpcinvariants.races.timeline import LOCKING
+
+#: Whether a thread that can go on does so by default, only by a preemption, or not at all.
+Turn = Literal["keeps", "offers", "yields"]
 
 MAX_STEPS = 100_000
 # Once a thread has died, those that poll for it may never stop.
@@ -94,7 +97,7 @@ class Actor:
         if origin is not None or action not in LOCKING:
             self.record.log(self.name, origin or self.origin, action, detail)
 
-    def pause(self, awaited: Waitable | None = None, yields: bool = False) -> None:
+    def pause(self, awaited: Waitable | None = None, turn: Turn = "keeps") -> None:
         """A scheduling point. Returns once this thread is picked and `awaited` is ready."""
         if self.doomed:
             self._unwind(blocked=awaited is not None and not awaited.ready())
@@ -103,7 +106,7 @@ class Actor:
             self.awaited = awaited
             self.clock_reads = 0
             try:
-                self.scheduler.switch(self, yields)
+                self.scheduler.switch(self, turn)
             finally:
                 self.awaited = None
 
@@ -146,20 +149,21 @@ class Scheduler:
     def __init__(self, record: Record) -> None:
         self.record = record
         self.main = self.running = Actor(self, threading.current_thread(), "test", Origin())
-        #: Those that have not finished, the one that has waited longest first.
+        #: Those that have not finished, in the order in which they get their turns.
         self.actors = [self.main]
         self.by_thread: dict[int, Actor] = {}
         #: State of the asyncio and simpy back ends, by the loop, task or environment it is for.
         self.attached: dict[Any, Any] = {}
         #: Sources of further lines for the report of a halt, such as an event loop's tasks.
         self.onlookers: list[Callable[[], list[Waiting]]] = []
-        #: An exception from a signal handler, such as Ctrl-C, which is no fault of the schedule.
+        #: An exception that is no fault of the schedule, such as Ctrl-C or a skip.
         self.interruption: BaseException | None = None
         #: Threads from before the schedule, by their ids, and a use of our locks by one of them.
         self.outsiders = {
             t.ident: t.name for t in threading.enumerate() if t is not self.main.thread
         }
         self.intrusion: Halt | None = None
+        self.unwinding = False
         self._step_limit: float = MAX_STEPS
         self._busy_steps = 0
         self._leaving: Actor | None = None
@@ -177,7 +181,7 @@ class Scheduler:
         if not actor.doomed and actor is not self.main:
             self.actors.remove(actor)
             self._leaving = actor
-            self._hand_to(self._pick(actor, yields=True))
+            self._hand_to(self._pick(actor, "yields"))
 
     @contextlib.contextmanager
     def released(self) -> Iterator[None]:
@@ -188,9 +192,9 @@ class Scheduler:
         finally:
             _actors[_thread.get_ident()] = actor
 
-    def switch(self, me: Actor, yields: bool) -> None:
+    def switch(self, me: Actor, turn: Turn) -> None:
         self.count_step(1)
-        chosen = self._pick(me, yields)
+        chosen = self._pick(me, turn)
         if chosen is not me:
             self.actors.remove(me)
             self.actors.append(me)
@@ -221,6 +225,13 @@ class Scheduler:
         self.record.close(halt)
         self._must_abort = True
         self._step_limit = self.record.steps + _STEPS_AFTER_ERROR
+
+    def interrupt(self, error: BaseException) -> None:
+        """End the search, from `main`, which a signal may have woken out of turn."""
+        self.interruption = self.interruption or error
+        self.request_halt(Halt("uncontrolled", "the schedule was interrupted"))
+        self.running, self._must_abort = self.main, False
+        self.unwind_others()
 
     def abandon_running_thread(self) -> None:
         """Take the baton from a thread that will not pass it on."""
@@ -261,6 +272,7 @@ class Scheduler:
         # A thread pool logs whatever ends a worker.
         disabled = logging.root.manager.disable
         logging.disable()
+        self.unwinding = True
         try:
             # Last, one that is stuck on a real lock: the others let go of it as they unwind.
             for actor in sorted(others, key=lambda actor: actor.doomed):
@@ -269,13 +281,14 @@ class Scheduler:
                     actor.baton.release()
                 real_join(actor.thread, _UNWIND_SECONDS)
         finally:
+            self.unwinding = False
             logging.disable(disabled)
 
-    def _pick(self, me: Actor, yields: bool) -> Actor:
+    def _pick(self, me: Actor, turn: Turn) -> Actor:
         record, clock = self.record, self.record.clock
         self._busy_steps = self._busy_steps + 1 if not me.finished and me.can_run() else 0
         if self._busy_steps and self._busy_steps % _STEPS_A_TURN == 0:
-            yields = True
+            turn = "yields"
             if self._busy_steps > STEPS_A_TICK and self._busy_steps % STEPS_A_TICK == 0:
                 clock.pass_busy_time(TICK)
         while True:
@@ -285,13 +298,12 @@ class Scheduler:
                     continue
                 self.request_halt(Halt("deadlock", "nothing can run", self.who_waits()))
                 return self.main
-            other = SWITCH
+            other = PREEMPTION if self._busy_steps and turn != "yields" else SWITCH
             if len(runnable) > 1 and me in runnable:
                 runnable.remove(me)
-                if not yields:
-                    runnable.insert(0, me)
-                    other = PREEMPTION if self._busy_steps else SWITCH
-            deadlines, costs = clock.injectable()
+                if turn != "yields":
+                    runnable.insert(0 if turn == "keeps" else 1, me)
+            deadlines, costs = clock.injectable(me)
             option = record.choose([FREE, *[other] * (len(runnable) - 1), *costs])
             if option < len(runnable):
                 return runnable[option]
@@ -311,11 +323,7 @@ class Scheduler:
                 me.baton.acquire()
         except BaseException as error:
             if me is self.main:
-                self.interruption = error
-                self.request_halt(Halt("uncontrolled", "the schedule was interrupted"))
-                self.abandon_running_thread()
-                me.doomed = False
-                self.unwind_others()
+                self.interrupt(error)
             raise
         if me.doomed:
             raise Abort

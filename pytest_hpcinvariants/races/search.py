@@ -26,7 +26,7 @@ SWITCH = Cost(switches=1)
 PREEMPTION = Cost(preemptions=1)
 DEADLINE = Cost(deadlines=1)
 
-# A place that has offered this many choices in one schedule is taken for a polling loop.
+# A place that offers more choices than this in one schedule is taken for a polling loop.
 _POLLING_AFTER = 3
 _SYSTEMATIC_SHARE = 2 / 3
 _RANDOM_SWITCHES = 8
@@ -56,7 +56,7 @@ class Offer(NamedTuple):
     number: int
     checksum: int
     costs: Sequence[Cost]
-    polling: bool
+    place: Hashable
 
 
 class Choices:
@@ -70,7 +70,6 @@ class Choices:
         self._plan = plan
         self._ahead = dict(plan.departures)
         self._made = 0
-        self._visits: collections.Counter[Hashable] = collections.Counter()
 
     @property
     def followed_plan(self) -> bool:
@@ -83,11 +82,9 @@ class Choices:
         """Pick an option. The first is the plain schedule's, and is free."""
         number = self._made
         self._made += 1
-        self._visits[place] += 1
         self.note(f"{len(costs)} options")
         if not self._ahead:
-            polling = self._visits[place] > _POLLING_AFTER
-            self.offers.append(Offer(number, self.checksum, costs, polling))
+            self.offers.append(Offer(number, self.checksum, costs, place))
         option = self._option(number, costs)
         if not 0 < option < len(costs):
             return 0
@@ -141,11 +138,15 @@ class Search:
         if isinstance(choices, _RandomChoices):
             return
         ranks: dict[tuple[Cost, bool], tuple[int, ...] | None] = {}
-        for number, checksum, costs, polling in choices.offers:
+        visits = collections.Counter(offer.place for offer in choices.offers)
+        seen = set()
+        for number, checksum, costs, place in choices.offers:
+            polling = place in seen and visits[place] > _POLLING_AFTER
+            seen.add(place)
             for option in range(1, len(costs)):
                 kind = (costs[option], polling)
                 if kind not in ranks:
-                    ranks[kind] = self._rank(choices.spent.plus(kind[0]), self._polls + polling)
+                    ranks[kind] = self._rank(choices, *kind)
                 if (rank := ranks[kind]) is None:
                     continue
                 queue = self._waiting.setdefault(rank, collections.deque())
@@ -184,13 +185,15 @@ class Search:
     def _within_bounds(self, cost: Cost) -> bool:
         return cost.preemptions <= self.preemptions and cost.deadlines <= self.deadlines
 
-    def _rank(self, cost: Cost, polls: int) -> tuple[int, ...] | None:
+    def _rank(self, parent: Choices, added: Cost, polling: bool) -> tuple[int, ...] | None:
         """Lower ranks run first.
 
-        Switches have no bound, and nor have the turns of a polling loop. Both count as
-        departures here, or they would use up the budget before a deadline was injected.
+        Switches have no bound, yet count as departures, and the later turns of a polling loop
+        go last. Otherwise they would use up the budget before a deadline was injected.
         """
+        cost, polls = parent.spent.plus(added), self._polls + polling
         if not self._within_bounds(cost):
             return None
+        departures = len(parent.taken.departures) + 1
         bounded = cost.preemptions + cost.deadlines
-        return (sum(cost) + 2 * polls, polls, max(cost.switches, 1), bounded, cost.preemptions)
+        return (departures + 2 * polls, polls, max(cost.switches, 1), bounded, cost.preemptions)

@@ -94,6 +94,10 @@ class _Ties:
                 )
 
             race.callbacks.insert(0, note_completion)
+        if isinstance(event, Process) and not event.ok:
+            who, origin = self._place(event)
+            origin = self._record.sources.of_error(event._value) or origin
+            self._record.log(who, origin, f"raises {type(event.value).__name__}")
         for process in _owners(event, Process):
             self._record.log(*self._place(process), "resumes", f" at t={now:g}")
 

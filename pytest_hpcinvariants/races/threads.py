@@ -25,6 +25,8 @@ from pytest_hpcinvariants.races.scheduler import (
 _real_start = threading.Thread.start
 _real_is_set = threading.Event.is_set
 _real_set_exception = concurrent.futures.Future.set_exception
+# What a start costs, for the budget.
+_STEPS_TO_START = 5
 _SERIAL = "_hpc_serial"
 # The counter in a default name goes on from one schedule to the next.
 _DEFAULT_NAME = re.compile(r"Thread-\d+ \((.*)\)|(Thread|ThreadPoolExecutor)-\d+(?:_\d+)?")
@@ -71,10 +73,12 @@ def _start(thread: threading.Thread) -> None:
             _real_start(thread)
     finally:
         vars(thread)["_daemonic"] = daemon  # The property refuses once the thread runs.
-    scheduler.actors.append(actor)
+    # As in a plain run, where `start` waits for the new thread, that one goes first.
+    scheduler.actors.insert(0, actor)
     scheduler.by_thread[id(thread)] = actor
     me.log("starts", f" {actor.name}")
-    return me.pause()
+    scheduler.count_step(_STEPS_TO_START)
+    return me.pause(turn="offers")
 
 
 def _run(actor: Actor, run: Callable[[], None], own_run: object) -> None:
@@ -100,7 +104,7 @@ def _join(thread: threading.Thread, timeout: float | None = None) -> None:
     if me is None or actor is None or actor is me:
         real_join(thread, timeout)
     elif timeout is not None and timeout <= 0:
-        me.pause(yields=True)
+        me.pause(turn="yields")
     elif not actor.finished:
         locks.wait(me, actor, timeout)
 

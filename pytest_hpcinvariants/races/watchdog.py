@@ -59,7 +59,12 @@ class Watchdog:
                     continue
                 moved = scheduler is not watched or scheduler.record.steps - steps >= _FEW_STEPS
                 watched, steps = scheduler, scheduler.record.steps
-                if moved or _is_debugged(scheduler):
+                if (
+                    moved
+                    or scheduler.unwinding
+                    or scheduler.main.finished
+                    or _is_debugged(scheduler)
+                ):
                     stalled = asleep = 0
                     continue
                 stalled += _TICK
