@@ -65,6 +65,13 @@ class Attempt:
     seconds: float = 0.0
     exit_request: Message | None = None
 
+    def is_plain_pass(self) -> bool:
+        """True if nothing that the controller has yet to judge can fail the test."""
+        return self.left_pool_clean() and not any(
+            record.xfail or record.ending() or any("extra" in each for each in record.reports)
+            for record in self.records.values()
+        )
+
     def has_failure(self) -> bool:
         return any(
             (record.done and record.done["strays"])
@@ -134,11 +141,14 @@ class Pool:
             return self._describe_deaths([member.rank for member in self.job.members])
         return None
 
-    def run(self, name: str, order: Message, timeout: float) -> Attempt:
+    def begin(self, name: str, order: Message) -> None:
         self.tests.append(name)
+        self.job.tell_ranks({"event": "run", "shared_folder": self._shares_folder, **order})
+
+    def wait(self, timeout: float) -> Attempt:
+        """Follow the test that has begun to its end, or until it is of no use to wait."""
         attempt = Attempt({rank: Record() for rank in range(self.job.size)}, timeout=timeout)
         started = time.monotonic()
-        self.job.tell_ranks({"event": "run", "shared_folder": self._shares_folder, **order})
         unfinished = self.job.size
         failures: dict[int, str] = {}
         grace = math.inf

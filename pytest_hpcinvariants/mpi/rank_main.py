@@ -3,6 +3,7 @@
 It imports nothing of ours, because pytest wants to be the first to import its plugins.
 """
 
+import gc
 import json
 import os
 import sys
@@ -13,6 +14,7 @@ if __name__ == "__main__":
     briefing = json.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
     sys.path[:], sys.argv[:] = briefing["sys_path"], briefing["sys_argv"]
     exit_at_once = os._exit  # the plugin replaces it, to report the user's calls
+    gc.disable()  # until pytest is loaded, which makes no garbage; see PoolRank
     try:
         import pytest
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Generator
+from typing import NamedTuple
 
 import pytest
 
@@ -24,11 +25,19 @@ _WORLD_SIZE_REMEDY = (
 )
 
 
+class _Running(NamedTuple):
+    item: pytest.Item
+    pool: Pool
+    #: The same pool's next test.
+    successor: pytest.Item | None
+
+
 class Controller:
     def __init__(self, session: pytest.Session, pools: Pools) -> None:
         self._session = session
         self._pools = pools
         self._keys_by_pool: weakref.WeakKeyDictionary[Pool, set[str]] = weakref.WeakKeyDictionary()
+        self._head_start: _Running | None = None
         self._accounted_for: set[str] | None = None
 
     def pytest_report_collectionfinish(self) -> list[str]:
@@ -59,7 +68,7 @@ class Controller:
             return None
         hooks = item.ihook
         hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        *reports, teardown = self._run(item)
+        *reports, teardown = self._run(item, nextitem)
         for report in reports:
             hooks.pytest_runtest_logreport(report=report)
         # Serial tests before this one may have left fixtures open here.
@@ -80,33 +89,53 @@ class Controller:
         """The ranks hand pytest-timeout's limit to us. Its alarm would only break the wait."""
         return self._pools.takes(item) or None
 
-    def _run(self, item: pytest.Item) -> list[pytest.TestReport]:
-        try:
-            spec = marker.spec_of(item)
-        except ValueError as error:
-            return _not_run(item, error=str(error))
-        if complaint := compat.rival(item):
-            return _not_run(item, error=complaint)
-        try:
-            pool = self._pools.acquire(item)
-        except NotEnoughResources as shortage:
-            return _not_run(item, skip=str(shortage))
-        except LaunchError as error:
-            # With no MPI at all, `skipif(not HAVE_MPI)` has no rank to be evaluated on.
-            if isinstance(error, NoMpiError) and (reason := _local_skip_reason(item)):
-                return _not_run(item, skip=reason)
-            return _not_run(item, error=str(error))
+    def _run(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
+        running = self._take_head_start(item)
+        if running is None:
+            try:
+                running = self._begin(item, self._pool_for(item))
+            except NotEnoughResources as shortage:
+                return _not_run(item, skip=str(shortage))
+            except (LaunchError, ValueError) as error:
+                # With no MPI at all, `skipif(not HAVE_MPI)` has no rank to be evaluated on.
+                if isinstance(error, NoMpiError) and (reason := _local_skip_reason(item)):
+                    return _not_run(item, skip=reason)
+                return _not_run(item, error=str(error))
 
-        key, known = key_of(item), self._keys_of(pool)
-        if key not in known:
-            return _not_run(item, error=_explain_missing(item, pool))
-        next_key = next((k for k in map(key_of, self._pools.upcoming(item)) if k in known), None)
-        attempt = pool.run(item.nodeid, {"key": key, "next": next_key}, spec.timeout)
-        exit_trouble = self._pools.release(item, attempt, is_last=next_key is None)
+        attempt = running.pool.wait(marker.spec_of(item).timeout)
+        exit_trouble = self._pools.release(item, attempt, is_last=running.successor is None)
         if attempt.exit_request is not None:
             pytest.exit(attempt.exit_request["reason"], attempt.exit_request["code"])
+        # The ranks need not idle while we report a pass.
+        is_next = nextitem is not None and nextitem is running.successor
+        if nextitem and is_next and attempt.is_plain_pass() and not compat.rival(nextitem):
+            self._head_start = self._begin(nextitem, running.pool)
         replay_warnings(item, attempt)
         return Verdict(item, attempt, exit_trouble).reports()
+
+    def _take_head_start(self, item: pytest.Item | None) -> _Running | None:
+        running, self._head_start = self._head_start, None
+        if running is None or running.item is item:
+            return running
+        # A plugin has stopped or reordered the run, so this result is not wanted.
+        attempt = running.pool.wait(marker.spec_of(running.item).timeout)
+        self._pools.release(running.item, attempt, is_last=True)
+        return None
+
+    def _pool_for(self, item: pytest.Item) -> Pool:
+        marker.spec_of(item)
+        if complaint := compat.rival(item):
+            raise LaunchError(complaint)
+        pool = self._pools.acquire(item)
+        if key_of(item) not in self._keys_of(pool):
+            raise LaunchError(_explain_missing(item, pool))
+        return pool
+
+    def _begin(self, item: pytest.Item, pool: Pool) -> _Running:
+        known = self._keys_of(pool)
+        successor = next((i for i in self._pools.upcoming(item) if key_of(i) in known), None)
+        pool.begin(item.nodeid, {"key": key_of(item), "next": successor and key_of(successor)})
+        return _Running(item, pool, successor)
 
     def _keys_of(self, pool: Pool) -> set[str]:
         """The tests that every rank has. The first call also looks for those that we lack."""
@@ -137,6 +166,7 @@ class Controller:
             self._pools.problems.append(Problem(names[0], f"{message}\n{_WORLD_SIZE_REMEDY}"))
 
     def _finish(self) -> None:
+        self._take_head_start(None)
         self._pools.close(orderly=True)
         self._session.testscollected += len({problem.name for problem in self._pools.problems})
         for problem in self._pools.problems:

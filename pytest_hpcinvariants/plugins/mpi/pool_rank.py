@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import json
 import os
@@ -42,6 +43,9 @@ class PoolRank:
             live=self._briefing["live"],
         )
         self._was_stopped = False
+        # All that exists now is pytest's, for good. Scanning it would slow start and exit alike.
+        gc.freeze()
+        gc.enable()
         # Our output already goes to files, and those survive a crash.
         options.capture = "no"
         if getattr(options, "cov_source", None) and not options.no_cov:

@@ -29,10 +29,13 @@ Outcome = Literal["passed", "failed", "skipped"]
 Said = list[tuple[int, Message]]
 
 _PHASES: list[When] = ["setup", "call", "teardown"]
+_KEYWORDS = pytest.StashKey[dict[str, Any]]()
 
 
 def new_report(item: pytest.Item, when: When, outcome: Outcome, longrepr: Any) -> pytest.TestReport:
-    keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
+    if _KEYWORDS not in item.stash:
+        item.stash[_KEYWORDS] = dict.fromkeys(item.keywords, 1)
+    keywords = item.stash[_KEYWORDS]
     return pytest.TestReport(item.nodeid, item.location, keywords, outcome, longrepr, when)
 
 
