@@ -1,0 +1,1 @@
+"""What each intercepted method of mpi4py does instead, with the arguments that it takes."""

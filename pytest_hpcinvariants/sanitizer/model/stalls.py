@@ -1,0 +1,128 @@
+"""Lets ranks that are stuck find each other.
+
+A rank whose threads are all blocked tells the others what it waits for. When those stalls
+form a deadlock, its lowest rank asks its members several times whether they still stand
+there. Each answers from inside its blocked call, so a slow or descheduled rank only delays
+the verdict, and any message that was on its way has long arrived.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from types import FrameType
+from typing import Any
+
+from pytest_hpcinvariants.findings import is_stdlib_file
+from pytest_hpcinvariants.sanitizer.model.channel import Channel
+from pytest_hpcinvariants.sanitizer.model.records import Stall
+
+_ROUNDS = 6
+_ROUND_SECONDS = 0.05
+
+Stalls = Mapping[int, Stall]
+
+
+@dataclasses.dataclass
+class _Inquiry:
+    suspects: Stalls
+    rounds_left: int = _ROUNDS
+    awaited: set[int] = dataclasses.field(default_factory=set)
+    asked_at: float = 0.0
+
+
+class StallBoard:
+    def __init__(
+        self,
+        channel: Channel,
+        stuck_among: Callable[[Stalls], Stalls],
+        on_deadlock: Callable[[Stalls], None],
+    ) -> None:
+        self._channel = channel
+        self._stuck_among, self._on_deadlock = stuck_among, on_deadlock
+        self._rank = channel.comm.rank
+        self._others = [rank for rank in range(channel.comm.size) if rank != self._rank]
+        self._stalls: dict[int, Stall] = {}
+        self._has_news = False
+        self._questions: list[tuple[int, float]] = []
+        self._inquiry: _Inquiry | None = None
+        self._verdicts: list[Stalls] = []
+        channel.listen("stall", self._on_stall)
+        channel.listen("question", lambda rank, asked_at: self._questions.append((rank, asked_at)))
+        channel.listen("answer", self._on_answer)
+        channel.listen("deadlock", lambda rank, data: self._accept(pickle.loads(data)))
+
+    def publish(self, stall: Stall | None) -> None:
+        if stall != self._stalls.get(self._rank):
+            note = pickle.dumps(stall)
+            self._on_stall(self._rank, note)
+            self._channel.tell(self._others, "stall", note)
+
+    def step(self, stall: Stall | None) -> None:
+        """Call it now and then while blocked, with the present stall."""
+        self.publish(stall)
+        for rank, asked_at in self._questions:
+            self._channel.tell([rank], "answer", asked_at)
+        self._questions.clear()
+        if self._has_news:
+            self._has_news = False
+            stuck = self._stuck_among(self._stalls)
+            if not stuck or min(stuck) != self._rank:
+                self._inquiry = None
+            elif self._inquiry is None or self._inquiry.suspects != stuck:
+                self._inquiry = _Inquiry(stuck)
+        inquiry, now = self._inquiry, time.monotonic()
+        if inquiry is None or inquiry.awaited or now < inquiry.asked_at + _ROUND_SECONDS:
+            return
+        if inquiry.rounds_left:
+            inquiry.rounds_left -= 1
+            inquiry.awaited, inquiry.asked_at = set(inquiry.suspects), now
+            self._channel.tell(inquiry.suspects, "question", now)
+        else:
+            self._inquiry = None
+            self._accept(inquiry.suspects)
+
+    def _on_stall(self, rank: int, note: bytes) -> None:
+        self._has_news = True
+        if (stall := pickle.loads(note)) is not None:
+            self._stalls[rank] = stall
+        else:
+            self._stalls.pop(rank, None)
+        if self._inquiry is not None and rank in self._inquiry.suspects:
+            self._inquiry = None
+
+    def _on_answer(self, rank: int, asked_at: Any) -> None:
+        if self._inquiry is not None and self._inquiry.asked_at == asked_at:
+            self._inquiry.awaited.discard(rank)
+
+    def _accept(self, stuck: Stalls) -> None:
+        if stuck not in self._verdicts:
+            self._verdicts.append(stuck)
+            # All pass it on, so that it is ahead of whatever they send next.
+            others = [rank for rank in stuck if rank != self._rank]
+            self._channel.tell(others, "deadlock", pickle.dumps(stuck))
+            self._on_deadlock(stuck)
+
+
+def other_threads_are_idle(blocked: Collection[int]) -> bool:
+    """Whether every thread but those with these idents waits, with no timeout, for another."""
+    frames = sys._current_frames()  # the only view of other threads that Python has
+    started = {thread.ident for thread in threading.enumerate()}
+    return None not in started and all(
+        ident in blocked or _waits_for_a_thread(frame) for ident, frame in frames.items()
+    )
+
+
+def _waits_for_a_thread(frame: FrameType) -> bool:
+    code = frame.f_code
+    if not is_stdlib_file(code.co_filename):
+        return False
+    if code.co_filename.endswith("futures/thread.py"):
+        return code.co_name == "_worker"
+    is_wait = code.co_name in ("wait", "join", "_wait_for_tstate_lock")
+    is_threading = code.co_filename.endswith("/threading.py")
+    return is_wait and is_threading and frame.f_locals.get("timeout") in (None, -1)

@@ -1,0 +1,1 @@
+"""The rules: plain functions from what the model knows to findings. None calls MPI."""

@@ -1,0 +1,111 @@
+"""Rules about the memory that a call names."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.sanitizer.model.records import RAW, Call
+from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
+from pytest_hpcinvariants.units import format_size
+
+if TYPE_CHECKING:
+    from pytest_hpcinvariants.sanitizer.model.regions import Region
+
+_PARTS_OF_COMPLEX = {"complex64": "float32", "complex128": "float64", "complex256": "float128"}
+
+
+def out_of_bounds(call: Call, region: Region) -> Finding | None:
+    if region.is_inside:
+        return None
+    low, high = region.low - region.base, region.high - region.base
+    where = "before the start" if low < 0 else "past the end"
+    return finding(
+        "buffer-bounds",
+        f"rank {call.rank} would {'write' if region.writes else 'read'} {where} of an array",
+        [(call, f"names bytes {low:,} to {high:,} of {_array(region)}")],
+        "The call was not made. Counts and displacements are in items of the datatype, and a "
+        "collective's count is for each rank.",
+    )
+
+
+def contradicted_dtype(call: Call, region: Region) -> Finding | None:
+    runs = region.types.runs
+    if region.datatype is None or not runs or len(runs) > 1 or not region.nbytes:
+        return None
+    stated, held = runs[0][0], region.element
+    if held is None or RAW in (stated, held) or _stored_as(stated) == _stored_as(held):
+        return None
+    return finding(
+        "type-mismatch",
+        f"rank {call.rank} gives MPI an array of {held} as {stated}",
+        [(call, f"has {region.types.name} for {_array(region)}")],
+        "MPI converts nothing. Leave the datatype out, and mpi4py takes it from the array. "
+        "If the bytes are meant to be read as another type, pass array.view(...).",
+    )
+
+
+def overlapping_itself(call: Call, region: Region) -> Finding | None:
+    if not (region.writes and region.footprint.overlaps_itself):
+        return None
+    return finding(
+        "buffer-overlap",
+        f"rank {call.rank} would receive twice into the same bytes",
+        [(call, f"has blocks that overlap in {_array(region)}")],
+        "Which block's data stays is undefined. Check the counts, displacements and datatype.",
+    )
+
+
+#: The rules that one buffer argument can break by itself.
+OF_ONE_BUFFER = (contradicted_dtype, out_of_bounds, overlapping_itself)
+
+
+def aliased(call: Call, first: Region, second: Region) -> Finding | None:
+    if not ((first.writes or second.writes) and first.overlaps(second)):
+        return None
+    return finding(
+        "buffer-overlap",
+        f"rank {call.rank} sends from and receives into the same bytes in one call",
+        [(call, f"has both its buffers in {_array(max(first, second, key=lambda r: r.nbytes))}")],
+        "Use two arrays. To work in place, use MPI.IN_PLACE or Sendrecv_replace.",
+    )
+
+
+def overlap(call: Call, region: Region, earlier: Call, pending: Region) -> Finding:
+    return finding(
+        "buffer-overlap",
+        f"rank {call.rank} gives MPI bytes that a pending {earlier.method} is still using",
+        [(call, _use(region)), (earlier, f"{_use(pending)}, and is not complete")],
+        "Complete the earlier operation first, or give each its own memory.",
+    )
+
+
+def changed_in_flight(start: Call, end: Call, region: Region, position: int) -> Finding:
+    index = region.index_of(position) if position >= 0 else None
+    where = f", first at index {list(index)}" if index else ""
+    role = "receive" if region.writes else "send"
+    return finding(
+        "buffer-in-flight",
+        f"rank {start.rank} changed the {role} buffer of a pending {start.method}{where}",
+        [(start, f"started with {_array(region)}"), (end, "completed it")],
+        "The buffer belongs to MPI between these two calls, though a small message may hide "
+        f"that. Complete the operation before the write, or use another array to {role}.",
+    )
+
+
+def _stored_as(element: str) -> str:
+    """Signedness does not move a bit, and a complex number is two reals."""
+    return _PARTS_OF_COMPLEX.get(element, element).removeprefix("u")
+
+
+def _array(region: Region) -> str:
+    element, size = region.element, format_size(region.view.nbytes)
+    if element in (None, RAW):
+        return f"a buffer of {size}"
+    return f"an array of {element} with shape {region.view.shape} ({size})"
+
+
+def _use(region: Region) -> str:
+    payload = region.payload
+    what = describe(payload) if isinstance(payload.count_, int) else format_size(region.nbytes)
+    return f"{'writes' if region.writes else 'reads'} {what}"

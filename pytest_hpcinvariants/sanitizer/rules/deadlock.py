@@ -1,0 +1,165 @@
+"""The rule that no ranks wait for each other, or for one that has finished."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from pytest_hpcinvariants.findings import Finding, format_ranks
+from pytest_hpcinvariants.sanitizer.model.records import Blocked, Call, Need, Stall, accepts
+from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
+
+Stalls = Mapping[int, Stall]
+
+
+def stuck_among(stalls: Stalls) -> Stalls:
+    """The stalls that no rank can ever end. Empty unless one of them is a blocked call."""
+    stuck = dict(stalls)
+    while freed := [
+        rank
+        for rank, stall in stuck.items()
+        if any(_can_return(blocked, stalls, stuck) for blocked in stall.blocked)
+    ]:
+        for rank in freed:
+            del stuck[rank]
+    return stuck if any(stall.blocked for stall in stuck.values()) else {}
+
+
+def held_sends(stuck: Stalls) -> dict[tuple[int, int], bool]:
+    """By rank and serial, the sends that buffering might end, and whether each is on a cycle."""
+    waits_for = _graph(stuck)
+    return {
+        (rank, need.held): bool(_path(waits_for, need.envelope[1], rank))
+        for rank in stuck
+        for need in _needs(stuck[rank])
+        if need.held is not None
+    }
+
+
+def deadlock(stuck: Stalls) -> Finding:
+    waits_for = _graph(stuck)
+    finished = {peer for peers in waits_for.values() for peer in peers if not stuck[peer].blocked}
+    cycles = (
+        [rank, *path]
+        for rank in sorted(stuck)
+        for peer in waits_for[rank]
+        if (path := _path(waits_for, peer, rank))
+    )
+    cycle = next(cycles, [])
+    if cycle:
+        headline = "ranks wait for each other: " if cycle[2:] else "a rank waits for itself: "
+        headline += " -> ".join(map(str, cycle))
+    else:
+        waiting = [rank for rank in stuck if stuck[rank].blocked]
+        waits, has = "wait" if waiting[1:] else "waits", "have" if len(finished) > 1 else "has"
+        headline = (
+            f"{format_ranks(waiting)} {waits} for {format_ranks(finished)}, "
+            f"which {has} finished the test"
+        )
+    ranks = list(dict.fromkeys([*cycle, *sorted(stuck)]))
+    sides = [side for rank in ranks for side in _sides(stuck[rank], stuck)]
+    if held_sends(stuck):
+        advice = (
+            "The test got past this only because MPI buffers small messages, and with larger ones "
+            "it would hang. Use Sendrecv, or Isend with the Wait after the receive."
+        )
+    else:
+        advice = "No rank can go on. Check the order of these calls, and their ranks and tags."
+        sides += [
+            (
+                note.call,
+                f"sent {describe(note.payload)} with tag {note.tag}, unreceived by rank {rank}",
+            )
+            for rank in ranks
+            for note in stuck[rank].unreceived
+            if all(note.call != call for call, _ in sides)
+        ]
+    if cycle and finished:
+        advice = f"Finished the test: {format_ranks(finished)}.\n{advice}"
+    return finding("deadlock", headline, sides, advice, other_ranks=finished)
+
+
+def _can_return(blocked: Blocked, stalls: Stalls, stuck: Stalls) -> bool:
+    can_be_met = (_can_be_met(need, stalls, stuck) for need in blocked.needs)
+    return all(can_be_met) if blocked.needs_all else any(can_be_met)
+
+
+def _can_be_met(need: Need, stalls: Stalls, stuck: Stalls) -> bool:
+    if need.kind == "collective" and (absent := _absent(need, stalls)):
+        return not any(peer in stuck for peer in absent)
+    return any(peer not in stuck or _is_under_way(need, peer, stuck[peer]) for peer in _peers(need))
+
+
+def _is_under_way(need: Need, peer: int, stall: Stall) -> bool:
+    """A long message can take any time, though both ends have made their calls."""
+    (key, _, tag), rank = need.envelope, need.call.rank
+    if need.kind == "send":
+        return any(accepts(pattern, (key, rank, tag)) for pattern in stall.receives)
+    return need.kind == "receive" and any(
+        to == rank and accepts(need.envelope, (on, peer, sent_tag))
+        for on, to, sent_tag in stall.sends
+    )
+
+
+def _absent(need: Need, stalls: Stalls) -> list[int]:
+    """The members that are not known to have entered the collective."""
+    key, _, number = need.envelope
+    return [
+        peer
+        for peer in need.members
+        if peer not in stalls or stalls[peer].collectives.get(key, 0) < (number or 0)
+    ]
+
+
+def _peers(need: Need) -> list[int]:
+    if need.envelope[1] is not None:
+        return [need.envelope[1]]
+    return [peer for peer in need.members if peer != need.call.rank] or [need.call.rank]
+
+
+def _awaited(need: Need, stuck: Stalls) -> list[int]:
+    peers = (need.kind == "collective" and _absent(need, stuck)) or _peers(need)
+    return [peer for peer in peers if peer in stuck]
+
+
+def _needs(stall: Stall) -> Iterator[Need]:
+    return (need for blocked in stall.blocked for need in blocked.needs)
+
+
+def _graph(stuck: Stalls) -> dict[int, list[int]]:
+    return {
+        rank: sorted({peer for need in _needs(stall) for peer in _awaited(need, stuck)})
+        for rank, stall in stuck.items()
+    }
+
+
+def _path(graph: Mapping[int, list[int]], start: int | None, goal: int) -> list[int]:
+    """A shortest path with both its ends, or an empty list."""
+    if start is None or start not in graph:
+        return []
+    paths = {start: [start]}
+    queue = [start]
+    for rank in queue:
+        for peer in graph[rank]:
+            if peer not in paths:
+                paths[peer] = [*paths[rank], peer]
+                queue.append(peer)
+    return paths.get(goal, [])
+
+
+def _sides(stall: Stall, stuck: Stalls) -> Iterator[tuple[Call, str]]:
+    for blocked in stall.blocked:
+        if any(need.call != blocked.call for need in blocked.needs):
+            yield blocked.call, "is blocked"
+        for need in blocked.needs:
+            if not (awaited := _awaited(need, stuck)):
+                continue
+            _, peer, tag = need.envelope
+            who = format_ranks(awaited)
+            with_tag = "any tag" if tag is None else f"tag {tag}"
+            if need.kind == "collective":
+                remark = f"waits for {who} to join it"
+            elif need.kind == "send":
+                remark = f"waits for {who} to receive {with_tag}"
+            else:
+                remark = f"waits for {'any rank' if peer is None else who} to send {with_tag}"
+            yield need.call, f"{remark} on {need.comm_name}"

@@ -1,0 +1,81 @@
+"""Rules about the two ends of one message."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.sanitizer.model.records import PICKLE, RAW, Call, Payload, Runs
+from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
+
+# Signatures repeat, and have fewer runs than half of this.
+_MAX_STEPS = 256
+_ORDERS = {"C": "C-ordered", "F": "Fortran-ordered"}
+
+
+def type_mismatch(sender: Call, sent: Payload, receiver: Call, wanted: Payload) -> Finding | None:
+    if not types_differ(sent, wanted):
+        return None
+    advice = "MPI converts nothing: the bytes are read as the other type. Use one dtype for both."
+    if PICKLE in (sent.runs, wanted.runs):
+        advice = "Pair send with recv, which pickle objects, or Send with Recv, which move arrays."
+    return finding(
+        "type-mismatch",
+        f"rank {receiver.rank} receives another type than rank {sender.rank} sent",
+        [(receiver, f"expects {describe(wanted)}"), (sender, f"sent {describe(sent)}")],
+        advice,
+    )
+
+
+def order_mismatch(sender: Call, sent: Payload, receiver: Call, wanted: Payload) -> Finding | None:
+    if sent.matrix is None or wanted.matrix is None or sent.matrix[0] == wanted.matrix[0]:
+        return None
+    (order, shape), (wanted_order, wanted_shape) = sent.matrix, wanted.matrix
+    if shape != wanted_shape and shape == wanted_shape[::-1]:
+        return None  # a transpose that is meant
+    # The same matrix, some of its rows, or one of a stack.
+    if shape[1:] not in (wanted_shape, wanted_shape[1:]) and shape != wanted_shape[1:]:
+        return None
+    return finding(
+        "order-mismatch",
+        f"rank {receiver.rank} receives a {_ORDERS[order]} array from rank {sender.rank} "
+        f"into a {_ORDERS[wanted_order]} one",
+        [
+            (receiver, f"fills a {_ORDERS[wanted_order]} array with shape {wanted_shape}"),
+            (sender, f"sent a {_ORDERS[order]} array with shape {shape}"),
+        ],
+        "MPI moves memory as it lies, so the elements land in the wrong places. Use one order for "
+        "both: np.ascontiguousarray(a) gives C order, and a.T is in the other order from a.",
+    )
+
+
+#: The rules that a send and its receive can break together.
+OF_ONE_MESSAGE = (type_mismatch, order_mismatch)
+
+
+def types_differ(sent: Payload, wanted: Payload, to: int = 0, source: int = 0) -> bool:
+    """Compares as far as the shorter goes. Raw bytes match anything."""
+    if not sent.runs or not wanted.runs or sent.runs == wanted.runs:
+        return False
+    ours, theirs = _runs(sent.runs, sent.items(to)), _runs(wanted.runs, wanted.items(source))
+    name = other_name = ""
+    left = other_left = 0
+    for _ in range(_MAX_STEPS):
+        if not left:
+            name, left = next(ours, (RAW, 0))
+        if not other_left:
+            other_name, other_left = next(theirs, (RAW, 0))
+        if RAW in (name, other_name):
+            break
+        if name != other_name:
+            return True
+        common = min(left, other_left)
+        left, other_left = left - common, other_left - common
+    return False
+
+
+def _runs(runs: Runs, count: int) -> Iterator[tuple[str, int]]:
+    if len(runs) == 1 and count:
+        return iter([(runs[0][0], runs[0][1] * count)])
+    return itertools.chain.from_iterable(itertools.repeat(runs, count))

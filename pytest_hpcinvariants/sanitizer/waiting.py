@@ -1,0 +1,160 @@
+"""Blocking calls as polling loops, from which a rank can find that it is in a deadlock.
+
+A small standard send is *held*: made synchronous, so that buffering hides nothing. When held
+sends are part of a deadlock they are let go, and what becomes of each message decides the
+finding. If it is received after all, the program needed the buffering. If not, it is just an
+unreceived message.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from pytest_hpcinvariants.findings import Finding, is_ignored
+from pytest_hpcinvariants.sanitizer.model.operations import Operation
+from pytest_hpcinvariants.sanitizer.model.records import Blocked, Call, Need, Stall
+from pytest_hpcinvariants.sanitizer.model.stalls import StallBoard, Stalls, other_threads_are_idle
+from pytest_hpcinvariants.sanitizer.rules import deadlock
+
+if TYPE_CHECKING:
+    from pytest_hpcinvariants.sanitizer.session import Session
+
+#: A held send is let go after this long, since its receiver may be where we cannot see it.
+PATIENCE_SECONDS = 3.0
+_TIMES_PATIENT = 3
+_QUIET_SECONDS = 0.05
+_TICK_SECONDS = 0.01
+_NAP_SECONDS = 1e-4
+_POLLS_A_NAP = 16
+_MAX_UNRECEIVED_SHOWN = 3
+
+# Bound now: tests replace them.
+_now, _sleep = time.monotonic, time.sleep
+
+Needs = Callable[[], Iterable[Need | None]]
+
+
+@dataclasses.dataclass
+class _Wait:
+    call: Call | None
+    needs: Needs
+    needs_all: bool
+    has_polled: bool = False
+    deadlock: Finding | None = None
+
+
+class Waiting:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._board = StallBoard(session.channel, deadlock.stuck_among, self._on_deadlock)
+        self._waits: dict[int, _Wait] = {}
+        self._patience_left = _TIMES_PATIENT
+        #: By sender and serial: messages let go in a deadlock, and the finding if they caused it.
+        self.released: dict[tuple[int, int], Finding | None] = {}
+
+    def holds_sends(self) -> bool:
+        is_on = self._patience_left > 0 and not is_ignored("deadlock")
+        return is_on and self._session.owner is None and not self._session.has_failed
+
+    def until(
+        self,
+        call: Call | None,
+        poll: Callable[[], object],
+        needs: Needs,
+        needs_all: bool = True,
+        operations: Sequence[Operation] = (),
+    ) -> None:
+        """Poll, with the lock held, until the answer is true. With no call, the test is over.
+
+        A need of None is one that we cannot judge.
+        """
+        lock, quiet_until = self._session.lock, _now() + _QUIET_SECONDS
+        while _now() < quiet_until:
+            with lock:
+                if poll():
+                    return
+            os.sched_yield()
+        wait = _Wait(call, needs, needs_all)
+        with lock:
+            self._waits[threading.get_ident()] = wait
+        try:
+            self._wait_long(wait, poll, operations)
+        finally:
+            with lock:
+                self._waits.pop(threading.get_ident(), None)
+                if call is not None and not self._session.is_closed:
+                    self._board.publish(None)
+
+    def _wait_long(
+        self, wait: _Wait, poll: Callable[[], object], operations: Sequence[Operation]
+    ) -> None:
+        session = self._session
+        next_tick, give_up = _now(), _now() + PATIENCE_SECONDS
+        for polls in itertools.count(1):
+            with session.lock:
+                session.found(wait.deadlock)
+                if wait.deadlock is None and poll():
+                    return
+                if _now() >= next_tick and not session.is_closed:
+                    if _now() > give_up and any(each.is_held for each in operations):
+                        self._patience_left -= 1
+                        for operation in operations:
+                            operation.let_go()
+                    self._tick(wait)
+                    next_tick = _now() + _TICK_SECONDS
+            if session.findings and wait.call is not None and not session.is_closed:
+                session.raise_findings()
+            if polls % _POLLS_A_NAP == 0:
+                _sleep(_NAP_SECONDS)
+
+    def _tick(self, wait: _Wait) -> None:
+        session = self._session
+        session.channel.drain()
+        session.judge_meetings()
+        wait.has_polled = True
+        # Only when each thread has just seen for itself that it is still blocked.
+        if all(each.has_polled for each in self._waits.values()):
+            for each in self._waits.values():
+                each.has_polled = False
+            self._board.step(self._stall())
+
+    def _stall(self) -> Stall | None:
+        session = self._session
+        if session.has_failed or is_ignored("deadlock") or not other_threads_are_idle(self._waits):
+            return None
+        blocked = []
+        for wait in self._waits.values():
+            if wait.call is not None:
+                needs = list(wait.needs())
+                known = tuple(filter(None, needs))
+                if wait.deadlock or not known or (None in needs and not wait.needs_all):
+                    return None
+                blocked.append(Blocked(wait.call, known, wait.needs_all))
+        pending = list(filter(None, map(Operation.need, session.in_flight.operations)))
+        return Stall(
+            tuple(blocked),
+            frozenset(need.envelope for need in pending if need.kind == "send"),
+            frozenset(need.envelope for need in pending if need.kind == "receive"),
+            dict(session.meetings.entered),
+            tuple(itertools.islice(session.matcher.unpaired(), _MAX_UNRECEIVED_SHOWN)),
+            session.calls_made,
+        )
+
+    def _on_deadlock(self, stuck: Stalls) -> None:
+        session, finding = self._session, deadlock.deadlock(stuck)
+        if held := deadlock.held_sends(stuck):
+            self._patience_left = 0
+            self.released |= {
+                send: finding if on_cycle else None for send, on_cycle in held.items()
+            }
+            for operation in session.in_flight.operations:
+                operation.let_go()
+        elif stuck[session.rank].calls_made == session.calls_made:
+            for wait in self._waits.values():
+                wait.deadlock = finding if wait.call is not None else None

@@ -1,0 +1,120 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+pytestmark = pytest.mark.mpi(n=2, timeout=60, sanitize=False)
+finds = pytest.mark.finds
+
+
+@finds("deadlock", "0 -> 1 -> 0", "waits for rank 1 to send", "comm.recv(")
+def test_both_receive_first(comm, bug):
+    other = 1 - comm.rank
+    if comm.rank == 0 and not bug:
+        comm.send(1, other)
+    comm.recv(source=other)
+    if comm.rank == 1 or bug:
+        comm.send(1, other)
+
+
+@finds("deadlock", "0 -> 1 -> 0", "buffers small messages")
+@pytest.mark.parametrize("method", ["Send", "send", "Isend"])
+def test_both_send_first(comm, bug, method):
+    other, into = 1 - comm.rank, bytearray(1000)
+    early = None if bug else comm.Irecv(into, other)
+    if request := getattr(comm, method)(np.ones(4), other):
+        request.Wait()
+    early.Wait() if early else comm.Recv(into, other)
+
+
+@finds("deadlock", "No rank can go on")
+def test_both_send_first_synchronously(comm, bug):
+    other = 1 - comm.rank
+    early = None if bug else comm.irecv()
+    try:
+        comm.ssend(1, other)
+    finally:
+        early.wait() if early else comm.recv()
+
+
+@finds("deadlock", "waits for rank 1, which has finished", "with tag 1, unreceived by rank 0")
+def test_wrong_tag(comm, bug):
+    if comm.rank == 1:
+        comm.send("hello", 0, tag=1)
+    else:
+        comm.recv(source=1, tag=2 if bug else 1)
+
+
+@finds("deadlock", "which has finished", "to join it")
+def test_only_one_rank_enters_a_collective(comm, bug):
+    if comm.rank == 0 or not bug:
+        comm.Barrier()
+
+
+@finds("deadlock", "0 -> 1 -> 0", "to join it", "any rank to send")
+def test_collective_against_probe(comm, bug):
+    request = comm.isend(1, 1) if comm.rank == 0 and not bug else MPI.REQUEST_NULL
+    if comm.rank == 1:
+        comm.probe()
+        comm.recv()
+    comm.bcast(None)
+    request.wait()
+
+
+@finds("deadlock", "Waitany is blocked", "Irecv waits for")
+def test_waiting_for_any_of_none(comm, bug):
+    requests = [comm.Irecv(np.empty(1), 1 - comm.rank, tag) for tag in (0, 1)]
+    if not bug:
+        comm.Send(np.ones(1), 1 - comm.rank, 1)
+    assert MPI.Request.Waitany(requests) == 1
+    requests[0].Cancel()
+    requests[0].Wait()
+
+
+@finds("deadlock", "0 -> 1 -> 0")
+def test_collectives_on_two_communicators(comm, bug):
+    second = comm.Dup()
+    for each in [second, comm] if bug and comm.rank else [comm, second]:
+        each.Barrier()
+    second.Free()
+
+
+@finds("deadlock", "0 -> 1 -> 0")
+def test_in_worker_threads(comm, bug):
+    with ThreadPoolExecutor(2) as pool:
+        receiving = pool.submit(lambda: comm.recv())
+        if not bug:
+            pool.submit(comm.send, 1, 1 - comm.rank)
+        receiving.result()
+
+
+def test_a_thread_that_is_slow_to_send(comm):
+    sender = threading.Timer(0.8, comm.send, [1, 1 - comm.rank])
+    sender.start()
+    assert comm.recv() == 1
+    sender.join()
+
+
+@pytest.mark.mpi(n=3)
+@finds("deadlock", "0 -> 1 -> 2 -> 0")
+def test_ring(comm, bug):
+    right, left = (comm.rank + 1) % 3, (comm.rank - 1) % 3
+    if bug:
+        comm.Send(np.ones(4), right)
+        comm.Recv(np.empty(4), left)
+    else:
+        comm.Sendrecv(np.ones(4), right, recvbuf=np.empty(4), source=left)
+
+
+@pytest.mark.mpi(n=3)
+def test_a_slow_rank(comm):
+    if comm.rank == 2:
+        threading.Event().wait(0.8)
+        comm.send("late", 0)
+    elif comm.rank == 0:
+        comm.send(comm.recv(), 1)
+    else:
+        assert comm.recv(source=0) == "late"
+    comm.Barrier()
