@@ -29,7 +29,7 @@ class Region:
 
     def __init__(self, array: Any, datatype: MPI.Datatype | str | None, writes: bool) -> None:
         self.array, self.datatype, self.writes = array, datatype, writes
-        if isinstance(array, int):  # IN_PLACE and BOTTOM, which pose as empty buffers
+        if array is MPI.IN_PLACE or array is MPI.BOTTOM:  # they pose as empty buffers
             raise TypeError
         self.view = memoryview(array)
         if not self.view.contiguous or (writes and self.view.readonly) or "O" in self.view.format:
