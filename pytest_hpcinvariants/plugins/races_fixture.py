@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import pytest
@@ -11,12 +14,14 @@ from pytest_hpcinvariants.races import InjectedDeadline
 from pytest_hpcinvariants.races.origins import overriding
 from pytest_hpcinvariants.races.record import Record
 from pytest_hpcinvariants.races.scheduler import current
+from pytest_hpcinvariants.units import Quantity
 
 
 class DeadlineRace:
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
         self._actor = current()
+        self._programs = itertools.count()
 
     @property
     def injected(self) -> list[InjectedDeadline]:
@@ -32,6 +37,27 @@ class DeadlineRace:
         """Never race the waits that begin inside the block, whoever wrote them."""
         self._record("guard()")
         return overriding(raced=False)
+
+    def native(
+        self,
+        argv: Sequence[str | os.PathLike[str]],
+        *,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, object] | None = None,
+        timeout: Quantity = 60,
+        strict: bool = False,
+        runs: int = 50,
+    ) -> None:
+        """Run a C or C++ program once for each timed wait, which then loses to its deadline.
+
+        Fails on a signal, a sanitizer's report or a hang (`timeout` is for each run), and with
+        `strict` on any non-zero exit. `env` adds to the environment. `runs` bounds the search.
+        """
+        if self._actor is not None:
+            misuse(self._item, "deadline_race.native runs its own search: remove the marker")
+        from pytest_hpcinvariants.plugins.races_native import race_program
+
+        race_program(self._item, next(self._programs), argv, cwd, env, timeout, strict, runs)
 
     def _record(self, feature: str) -> Record:
         if self._actor is None:

@@ -1,0 +1,1 @@
+"""Deadline races in C and C++ programs, through a preloaded library."""
