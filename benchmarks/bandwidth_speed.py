@@ -1,22 +1,12 @@
 """Times the ceiling check against a stable argsort, and the stress search on a correct model."""
 
-import time
-
 import numpy as np
 import simpy
+from timing import best_time
 
 from pytest_hpcinvariants.bandwidth import Ceiling, Recorder, SharedLink, Transfers
 
 LIMIT = 100e9
-
-
-def best_cpu_time(function, repeats=5):
-    times = []
-    for _ in range(repeats):
-        began = time.process_time()
-        function()
-        times.append(time.process_time() - began)
-    return min(times)
 
 
 def trace(shape, count):
@@ -33,7 +23,7 @@ def trace(shape, count):
 
 
 def time_check(columns):
-    return best_cpu_time(lambda: Ceiling(LIMIT).check(Transfers(*columns)).raise_for_errors())
+    return best_time(lambda: Ceiling(LIMIT).check(Transfers(*columns)).raise_for_errors())
 
 
 def time_link(count):
@@ -44,7 +34,7 @@ def time_link(count):
             link.transfer(size + 1)
         env.run()
 
-    return best_cpu_time(run) / count
+    return best_time(run) / count
 
 
 def main():
@@ -52,11 +42,11 @@ def main():
     for shape in ("one at a time", "100 in flight", "all in flight"):
         large = trace(shape, 1_000_000)
         seconds, tenth = time_check(large), time_check(trace(shape, 100_000))
-        argsort = best_cpu_time(lambda start=large[0]: np.argsort(start, kind="stable"))
+        argsort = best_time(lambda start=large[0]: np.argsort(start, kind="stable"))
         print(f"{shape:20}{seconds:6.2f} s{seconds / argsort:12.1f}{seconds / tenth:24.1f}")
 
     recorder = Recorder(Ceiling(LIMIT, "20 ms"))
-    seconds = best_cpu_time(
+    seconds = best_time(
         lambda: recorder.stress(lambda env: SharedLink(env, LIMIT, "20 ms").transfer)
     )
     print(f"stress on SharedLink: {seconds:.2f} s (target: about 1 s)")
@@ -66,7 +56,7 @@ def main():
             with recorder.transfer(4096):
                 pass
 
-    print(f"recording: {best_cpu_time(record_many) / 20_000 * 1e6:.1f} us a transfer")
+    print(f"recording: {best_time(record_many) / 20_000 * 1e6:.1f} us a transfer")
     for count in (1000, 100_000):
         print(f"SharedLink, {count:,} at once: {time_link(count) * 1e6:.1f} us a transfer")
 

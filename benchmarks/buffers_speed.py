@@ -4,26 +4,16 @@ Run it as: python benchmarks/buffers_speed.py
 """
 
 import ctypes
-import time
 import tracemalloc
 
 import numpy as np
+from timing import best_time
 
 from pytest_hpcinvariants import InvariantError
 from pytest_hpcinvariants.buffers import Snapshot
 from pytest_hpcinvariants.units import format_duration, format_size
 
 SHAPE = (8192, 4096)
-REPEATS = 5
-
-
-def best_time(function):
-    times = []
-    for _ in range(REPEATS):
-        start = time.process_time()
-        function()
-        times.append(time.process_time() - start)
-    return min(times)
 
 
 def traced(function):

@@ -1,5 +1,6 @@
 """Times --hpc-mlperf on 1,000 workloads, and the page cache check, each beside a peer."""
 
+import functools
 import json
 import os
 import shutil
@@ -9,11 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from timing import best_time
+
 from pytest_hpcinvariants.phases import check_mlperf
 from pytest_hpcinvariants.phases.page_cache import check_cold
 
 WORKLOADS = 1000
-REPEATS = 3
+best = functools.partial(best_time, repeats=3, clock=time.perf_counter)
 # Brings each file to 5 KiB, the size of those in the v2.0 results.
 PADDING = {f"setting_{number}": "x" * 30 for number in range(100)}
 
@@ -34,15 +37,6 @@ def write_archive(root):
             summary = {"start": f"2025-07-10T{start}", "end": f"2025-07-10T{end}", **PADDING}
             (run / f"checkpointing_{name}_metadata.json").write_text(json.dumps(metadata))
             (run / "summary.json").write_text(json.dumps(summary))
-
-
-def best(work):
-    times = []
-    for _ in range(REPEATS):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 def run_pytest(folder, argument, expected):
