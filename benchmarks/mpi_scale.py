@@ -87,10 +87,8 @@ def main():
         files = {"test_it.py": SIMULATED, "conftest.py": CPU_CLOCK}
         output, cpu = run_pytest(files, launcher, f"--hpc-ranks={size}")
         assert f"{TESTS + 2} passed in" in output, output
-        each = cpu / TESTS
-        print(
-            f"{size:>5} simulated ranks: {each * 1e3:6.2f} ms a test, {each / size * 1e6:4.0f} us a rank"
-        )
+        each = cpu / TESTS * 1e3
+        print(f"{size:>5} ranks: {each:6.2f} ms a test, {each / size * 1e3:4.0f} us a rank")
 
 
 if __name__ == "__main__":

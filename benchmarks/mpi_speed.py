@@ -50,10 +50,10 @@ def suite(root, marker, count, command, **variables):
     return run
 
 
-def install_peer(folder):
+def install_peer(name, folder):
     uv = shutil.which("uv")
     installer = [uv, "pip", "install"] if uv else [sys.executable, "-m", "pip", "install"]
-    subprocess.run([*installer, "-q", "--no-deps", "--target", folder, "mpi-pytest"], check=True)
+    subprocess.run([*installer, "-q", "--no-deps", "--target", folder, name], check=True)
 
 
 def main():
@@ -77,7 +77,7 @@ def main():
         print(f"the same at 2,000:      {median['ours 2,000'] / median['bare 2,000']:.2f}")
         print(f"2,000 / 200 tests:      {median['ours 2,000'] / median['ours']:.1f} (at most 10)")
         if "--quick" not in sys.argv:
-            install_peer(f"{root}/peer")
+            install_peer("mpi-pytest", f"{root}/peer")
             variables = {"PYTHONPATH": f"{root}/peer", "PYTEST_PLUGINS": "pytest_mpi.plugin"}
             peer = suite(root, "parallel(4)", 200, PYTEST, **variables)()
             print(f"mpi-pytest, run once:   {peer:.0f} s")

@@ -27,6 +27,7 @@ PUBLIC = {
     ".buffers": "Layout Snapshot inspect_buffer rules",
     ".bandwidth": "Ceiling CeilingReport Recorder SharedLink Transfers read_trace",
     ".phases": "Invocation MLPERF_CHECKPOINTING Structure check_mlperf",
+    ".races": "InjectedDeadline",
 }
 
 
