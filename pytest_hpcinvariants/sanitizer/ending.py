@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import gc
 import os
 import threading
 import time
-import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from mpi4py import MPI
 
 from pytest_hpcinvariants.findings import Finding, is_ignored
-from pytest_hpcinvariants.sanitizer.model.channel import sends_are_done
-from pytest_hpcinvariants.sanitizer.model.communicators import Communicator
+from pytest_hpcinvariants.sanitizer.model.channel import keep_until_done, sends_are_done
+from pytest_hpcinvariants.sanitizer.model.communicators import Communicator, with_key
+from pytest_hpcinvariants.sanitizer.model.keepers import Kept
 from pytest_hpcinvariants.sanitizer.model.matching import is_waiting
 from pytest_hpcinvariants.sanitizer.model.operations import Operation
 from pytest_hpcinvariants.sanitizer.model.records import Call, Collective, Sent
@@ -26,9 +24,7 @@ from pytest_hpcinvariants.sanitizer.session import Session
 
 # A longer message may be read from its sender's buffer, which may be gone.
 _MAX_DISCARDED_BYTES = 1024
-_MAX_OBJECTS_SEARCHED = 2_000_000
 _MOMENT_SECONDS = 2.0
-_SHARED_BY_ALL = (type, types.ModuleType, types.CodeType, types.FrameType)
 
 # What MPI may still write to, from tests that left it in no state to go on.
 _never_freed: list[object] = []
@@ -61,9 +57,10 @@ def end(session: Session, keepers: Collection[object]) -> Ending:
         for operation in session.in_flight.unseen_completions():
             session.forget(operation)
         session.judge_meetings()
+        session.channel.drain()
         session.matcher.pair_all()
         ending = Ending(session.unreported())
-        kept = _Kept(keepers)
+        kept = Kept(keepers)
         leftovers = [
             *_end_requests(session, kept, ending),
             *_end_messages(session, ending, all_ended),
@@ -73,11 +70,18 @@ def end(session: Session, keepers: Collection[object]) -> Ending:
                 if made and not kept.has(made, owner)
             ),
         ]
+        unfinished = session.meetings.unfinished()
+        ending.is_dirty |= bool(unfinished)
+        explained = {each.call for each in leftovers}
+        leftovers += [
+            Leftover("request-leak", meeting.call, "was left half done")
+            for meeting in unfinished
+            if meeting.call not in explained and meeting.call.method
+        ]
         if all_ended:
             ending.leftovers = tallied(leftovers)
         else:
             ending.is_dirty |= not sends_are_done()
-        ending.is_dirty |= not session.meetings.all_are_over()
         if ending.is_dirty:
             _never_freed.append(session)
         return ending
@@ -101,10 +105,10 @@ def _await_others(session: Session) -> bool:
         return False
     # The test caught a deadlock in a collective. Joining its meeting leaves nothing half done.
     left = {meeting for _, abandoned in endings.values() for meeting in abandoned}
-    for comm in list(session.comms):
-        if (comm.key, meetings.entered[comm.key] + 1) in left and not comm.is_freed:
+    for key, number in left:
+        if meetings.entered[key] == number - 1 and len(comms := with_key(key)) == 1:
             part = Collective(Call(session.rank, "", "", 0), "")
-            meetings.abandoned.append(meetings.enter(comm, part))
+            meetings.abandoned.append(meetings.enter(comms[0], part))
     will_end = [
         meeting.request
         for meeting in (*meetings.open, *meetings.abandoned)
@@ -125,7 +129,7 @@ def _complete_briefly(requests: list[MPI.Request]) -> None:
         os.sched_yield()
 
 
-def _end_requests(session: Session, kept: _Kept, ending: Ending) -> Iterator[Leftover]:
+def _end_requests(session: Session, kept: Kept, ending: Ending) -> Iterator[Leftover]:
     for operation in list(session.in_flight.operations):
         request, thread = operation.request, operation.thread
         is_in_use = thread.is_alive() and thread is not threading.current_thread()
@@ -144,22 +148,19 @@ def _dispose(session: Session, operation: Operation, request: MPI.Request, endin
         ending.is_dirty |= session.has_failed and not operation.is_ready()
     operation.let_go()
     if not operation.is_ready():
-        _never_freed.append(request)
+        keep_until_done(request)
 
 
 def _end_messages(session: Session, ending: Ending, all_ended: bool) -> Iterator[Leftover]:
     for message, receive in session.matched.values():
         if message:
             yield Leftover("request-leak", receive.call, "matched a message that was not received")
-    comms: dict[int, list[Communicator]] = {}
-    for comm in [*session.comms, *filter(None, map(session.comm, [MPI.COMM_WORLD, MPI.COMM_SELF]))]:
-        comms.setdefault(comm.key, []).append(comm)
     may_be_received = not other_threads_are_idle([threading.get_ident()])
     for note in list(session.matcher.unpaired()):
         name = (note.call.rank, note.serial)
-        live = [comm for comm in comms.get(note.key, ()) if not comm.is_freed]
+        live = with_key(note.key)
         holder = next((comm for comm in live if is_waiting(note, comm)), None)
-        was_freed = note.key in comms and not live and name not in session.taken
+        was_freed = note.key in session.freed_keys and not live and name not in session.taken
         if note.from_fixture or may_be_received or is_ignored("unreceived-message"):
             continue
         if holder or was_freed or name in session.waiting.released:
@@ -176,35 +177,3 @@ def _discard(note: Sent, comm: Communicator) -> bool:
         return False
     comm.comm.Recv(bytearray(status.count), source, note.tag)
     return True
-
-
-class _Kept:
-    """What the fixtures that outlive the test made, or can still reach."""
-
-    def __init__(self, keepers: Collection[object]) -> None:
-        self._keepers = keepers
-
-    def has(self, thing: object, owner: object) -> bool:
-        is_theirs = owner is not None and any(owner is keeper for keeper in self._keepers)
-        return is_theirs or self._reachable is None or id(thing) in self._reachable
-
-    @functools.cached_property
-    def _reachable(self) -> set[int] | None:
-        """None if there is too much to search."""
-        seen: set[int] = set()
-        queue = list(self._keepers)
-        while queue and len(seen) < _MAX_OBJECTS_SEARCHED:
-            thing = queue.pop()
-            if id(thing) not in seen:
-                seen.add(id(thing))
-                queue += _parts(thing)
-        return None if queue else seen
-
-
-def _parts(thing: object) -> Iterable[object]:
-    """Everything is reachable through modules, classes and pytest's own objects."""
-    kind = type(thing)
-    if kind is types.FunctionType:
-        return thing.__closure__ or ()  # type: ignore[attr-defined]
-    is_pytests = str(kind.__module__).startswith(("_pytest", "pluggy", "pytest_hpcinvariants"))
-    return () if is_pytests or issubclass(kind, _SHARED_BY_ALL) else gc.get_referents(thing)

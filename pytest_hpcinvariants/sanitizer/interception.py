@@ -16,6 +16,7 @@ from pytest_hpcinvariants.findings import is_our_file, is_stdlib_file
 from pytest_hpcinvariants.sanitizer.calls import (
     collectives,
     completion,
+    exchanges,
     handles,
     one_sided,
     receives,
@@ -26,7 +27,9 @@ from pytest_hpcinvariants.sanitizer.model.records import Call
 from pytest_hpcinvariants.sanitizer.session import Session
 from pytest_hpcinvariants.type_patch import replace_attribute
 
-_TABLES = [each.TABLE for each in (sends, receives, completion, collectives, handles, one_sided)]
+_TABLES = [
+    each.TABLE for each in (sends, receives, exchanges, completion, collectives, handles, one_sided)
+]
 _MPI4PY_FOLDER = mpi4py.__file__.rpartition(os.sep)[0] + os.sep
 # Compiled under a name that is not ours, so that these count as a user's calls.
 _SELF_TEST = compile(

@@ -28,11 +28,13 @@ class Session:
         self.lock = threading.RLock()
         self.channel = Channel()
         self.rank = self.channel.comm.rank
+        for predefined in (MPI.COMM_WORLD, MPI.COMM_SELF):
+            communicator(predefined)
         self.in_flight = InFlight()
         self.matcher = Matcher(self.channel, self._on_pair)
         self.meetings = meetings.Meetings()
         self.waiting = Waiting(self)
-        self.comms: dict[Communicator, None] = {}
+        self.freed_keys: set[int] = set()
         #: By window handle.
         self.epochs: dict[int, Epoch] = {}
         #: By the id of a message that a matching probe returned.
@@ -55,10 +57,7 @@ class Session:
 
     def comm(self, comm: MPI.Comm) -> Communicator | None:
         with self.lock:
-            known = communicator(comm)
-            if known is not None:
-                self.comms[known] = None
-            return known
+            return communicator(comm)
 
     def found(self, finding: Finding | None) -> None:
         if finding is not None and not is_ignored(finding.rule) and finding not in self.findings:

@@ -125,20 +125,20 @@ class _Completion:
             return real(*arguments, status)
         if status is None:
             status = [] if kind in ("all", "some") else MPI.Status()
-        is_wait = method.lower().startswith("wait")
+        is_wait, needs_all = method.lower().startswith("wait"), kind in ("", "all")
         with session.lock:
             for operation in self._known:
                 if operation.incoming is not None and not operation.was_waited_for:
                     operation.incoming.look()
                 operation.was_waited_for = True
-                if not is_wait and operation.is_held and not operation.is_ready():
-                    operation.let_go()  # a loop of tests is no blocked call that we could report
+                # A program that polls, or takes what comes first, must see what it always saw.
+                if operation.is_held and not (is_wait and needs_all) and not operation.is_ready():
+                    operation.let_go()
             if not is_wait:
                 session.judge_meetings()
                 self._test(real, arguments, status)
                 return self._result
         test = getattr(MPI.Request, ("test" if method.islower() else "Test") + kind)
-        needs_all, own = kind in ("", "all"), arguments[-1:]
         meetings = [each.meeting.request for each in self._known if each.meeting and needs_all]
 
         def poll() -> bool:
@@ -146,7 +146,9 @@ class _Completion:
                 session.judge_meetings()
                 if session.findings:
                     session.raise_findings()
-            return (session.is_closed or not any(meetings)) and self._test(test, own, status)
+            return (session.is_closed or not any(meetings)) and self._test(
+                test, arguments[-1:], status
+            )
 
         session.waiting.until(self._call, poll, self._needs, needs_all, self._known)
         return self._as_wait(self._result)

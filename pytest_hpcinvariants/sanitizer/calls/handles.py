@@ -71,7 +71,8 @@ def free(session: Session, call: Call, real: Real, comm: MPI.Comm) -> None:
     with session.lock:
         session.made.pop((MPI.Comm, handle), None)
         if known is not None:
-            known.is_freed = True
+            known.mark_freed()  # MPI may put off its own callback
+            session.freed_keys.add(known.key)
 
 
 def _made(session: Session, call: Call, comm: MPI.Comm, origin: int) -> MPI.Comm:
@@ -79,5 +80,4 @@ def _made(session: Session, call: Call, comm: MPI.Comm, origin: int) -> MPI.Comm
         with session.lock:
             session.made[MPI.Comm, comm.handle] = (comm, call, session.owner)
             adopt(comm, origin, f"the communicator from {call.method} at {call.location}")
-            session.comm(comm)
     return comm

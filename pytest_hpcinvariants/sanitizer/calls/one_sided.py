@@ -52,7 +52,7 @@ def create(session: Session, call: Call, real: Real, /, *args: Any, **kwargs: An
 @TABLE.handles(MPI.Win, "Free")
 def free(session: Session, call: Call, real: Real, win: MPI.Win) -> None:
     if (known := window(win)) is not None:
-        _meet(session, known, Collective(call, "Win.Free"))
+        session.meet(known.comm, Collective(call, "Win.Free"), blocks=True)
     with session.lock:
         session.made.pop((MPI.Win, win.handle), None)
         # Their buffers may lie in the window, and go with it.
@@ -150,7 +150,7 @@ def _judge_target(
 def fence(session: Session, call: Call, real: Real, win: MPI.Win, assertion: int = 0) -> None:
     known = window(win) or _adopt(session, win)
     if known is not None:
-        _meet(session, known, Collective(call, "Fence"))
+        session.meet(known.comm, Collective(call, "Fence"), blocks=True)
     real(win, assertion)
     with session.lock:
         epoch = _complete(session, call, win, None)
@@ -199,11 +199,6 @@ def _complete(session: Session, call: Call, win: MPI.Win, rank: int | None) -> E
                 if operation.request is None:
                     session.in_flight.remove(operation)
     return epoch
-
-
-def _meet(session: Session, known: Window, part: Collective) -> None:
-    session.comm(known.comm.comm)
-    session.meet(known.comm, part, blocks=True)
 
 
 def _adopt(session: Session, win: MPI.Win) -> Window | None:

@@ -1,4 +1,4 @@
-"""Receives and probes, and the calls that send and receive at once."""
+"""Receives and probes."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.calls import sends
-from pytest_hpcinvariants.sanitizer.calls.completion import abandon, make_persistent, wait_for_own
+from pytest_hpcinvariants.sanitizer.calls.completion import make_persistent, wait_for_own
 from pytest_hpcinvariants.sanitizer.calls.table import Real, Table
 from pytest_hpcinvariants.sanitizer.model import regions
 from pytest_hpcinvariants.sanitizer.model.communicators import Communicator
@@ -19,11 +18,10 @@ from pytest_hpcinvariants.sanitizer.session import Session
 
 TABLE = Table()
 
-_ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 _AN_OBJECT = Payload(PICKLE, 1, 1)
 
 
-class _Wanted:
+class Wanted:
     """A receive that is ready to be posted."""
 
     def __init__(self, comm: Communicator, envelope: Envelope, buf: Any, pickled: bool) -> None:
@@ -48,12 +46,12 @@ class _Wanted:
         return operation
 
 
-def _prepare(
+def prepare(
     session: Session, comm: MPI.Comm, buf: Any, source: Any, tag: Any, pickled: bool
-) -> _Wanted | None:
+) -> Wanted | None:
     known = session.comm(comm)
     envelope = known and envelope_of(known, source, tag, wildcards=True)
-    return _Wanted(known, envelope, buf, pickled) if known and envelope else None
+    return Wanted(known, envelope, buf, pickled) if known and envelope else None
 
 
 @TABLE.handles(MPI.Comm, "Recv")
@@ -63,11 +61,11 @@ def receive(
     real: Real,
     comm: MPI.Comm,
     buf: Any,
-    source: Any = _ANY_SOURCE,
-    tag: Any = _ANY_TAG,
+    source: Any = MPI.ANY_SOURCE,
+    tag: Any = MPI.ANY_TAG,
     status: MPI.Status | None = None,
 ) -> Any:
-    wanted = _prepare(session, comm, buf, source, tag, pickled=False)
+    wanted = prepare(session, comm, buf, source, tag, pickled=False)
     if wanted is None:
         return real(comm, buf, source, tag, status)
     session.admit(call, wanted.regions)
@@ -85,11 +83,11 @@ def receive_object(
     real: Real,
     comm: MPI.Comm,
     buf: Any = None,
-    source: Any = _ANY_SOURCE,
-    tag: Any = _ANY_TAG,
+    source: Any = MPI.ANY_SOURCE,
+    tag: Any = MPI.ANY_TAG,
     status: MPI.Status | None = None,
 ) -> Any:
-    wanted = _prepare(session, comm, buf, source, tag, pickled=True)
+    wanted = prepare(session, comm, buf, source, tag, pickled=True)
     if wanted is None:
         return real(comm, buf, source, tag, status)
     status = MPI.Status() if status is None else status
@@ -114,10 +112,10 @@ def start_receive(
     real: Real,
     comm: MPI.Comm,
     buf: Any = None,
-    source: Any = _ANY_SOURCE,
-    tag: Any = _ANY_TAG,
+    source: Any = MPI.ANY_SOURCE,
+    tag: Any = MPI.ANY_TAG,
 ) -> Any:
-    wanted = _prepare(session, comm, buf, source, tag, pickled=call.method.islower())
+    wanted = prepare(session, comm, buf, source, tag, pickled=call.method.islower())
     if wanted is None:
         return real(comm, buf, source, tag)
     session.admit(call, wanted.regions)
@@ -131,10 +129,10 @@ def receive_init(
     real: Real,
     comm: MPI.Comm,
     buf: Any,
-    source: Any = _ANY_SOURCE,
-    tag: Any = _ANY_TAG,
+    source: Any = MPI.ANY_SOURCE,
+    tag: Any = MPI.ANY_TAG,
 ) -> Any:
-    wanted = _prepare(session, comm, buf, source, tag, pickled=False)
+    wanted = prepare(session, comm, buf, source, tag, pickled=False)
     if wanted is None:
         return real(comm, buf, source, tag)
     return make_persistent(
@@ -148,11 +146,11 @@ def probe(
     call: Call,
     real: Real,
     comm: MPI.Comm,
-    source: Any = _ANY_SOURCE,
-    tag: Any = _ANY_TAG,
+    source: Any = MPI.ANY_SOURCE,
+    tag: Any = MPI.ANY_TAG,
     status: MPI.Status | None = None,
 ) -> Any:
-    wanted = _prepare(session, comm, None, source, tag, pickled=True)
+    wanted = prepare(session, comm, None, source, tag, pickled=True)
     if wanted is None:
         return real(comm, source, tag, status)
     return _await(session, call, wanted, lambda: MPI.Comm.Iprobe(comm, source, tag, status))
@@ -165,11 +163,11 @@ def probe_of_class(
     real: Real,
     cls: type[MPI.Message],
     comm: MPI.Comm,
-    source: Any = _ANY_SOURCE,
-    tag: Any = _ANY_TAG,
+    source: Any = MPI.ANY_SOURCE,
+    tag: Any = MPI.ANY_TAG,
     status: MPI.Status | None = None,
 ) -> Any:
-    wanted = _prepare(session, comm, None, source, tag, pickled=True)
+    wanted = prepare(session, comm, None, source, tag, pickled=True)
     if wanted is None:
         return real(cls, comm, source, tag, status)
     method = cls.iprobe if call.method.islower() else cls.Iprobe
@@ -203,7 +201,7 @@ def receive_matched(
     if id(message) not in session.matched:
         return real(message, buf, status)
     _, matched = session.matched[id(message)]
-    wanted = _Wanted(matched.comm, matched.envelope, buf, pickled=False)
+    wanted = Wanted(matched.comm, matched.envelope, buf, pickled=False)
     session.admit(call, wanted.regions)
     del session.matched[id(message)]
     matched.call, matched.payload, region = call, wanted.payload, next(iter(wanted.regions), None)
@@ -231,7 +229,7 @@ def start_matched(
         return real(message, *args, **kwargs)
     _, matched = session.matched[id(message)]
     buf = args[0] if args else kwargs.get("buf")
-    wanted = _Wanted(matched.comm, matched.envelope, buf, pickled=call.method.islower())
+    wanted = Wanted(matched.comm, matched.envelope, buf, pickled=call.method.islower())
     session.admit(call, wanted.regions)
     operation = Operation(call, wanted.regions)
     if wanted.regions:
@@ -245,149 +243,7 @@ def start_matched(
     return operation.request
 
 
-@TABLE.handles(MPI.Comm, "Sendrecv", "Isendrecv")
-def exchange(
-    session: Session,
-    call: Call,
-    real: Real,
-    comm: MPI.Comm,
-    sendbuf: Any,
-    dest: Any,
-    sendtag: Any = 0,
-    recvbuf: Any = None,
-    source: Any = _ANY_SOURCE,
-    recvtag: Any = _ANY_TAG,
-    *status: Any,
-    **named: Any,
-) -> Any:
-    message = sends.prepare(session, comm, sendbuf, dest, sendtag, pickled=False)
-    wanted = _prepare(session, comm, recvbuf, source, recvtag, pickled=False)
-    both = [region for half in (message, wanted) if half for region in half.regions]
-    session.admit(call, both)
-
-    def unchanged() -> Any:
-        return real(comm, sendbuf, dest, sendtag, recvbuf, source, recvtag, *status, **named)
-
-    if call.method == "Isendrecv":
-        return _start_exchange(session, call, message, both, unchanged)
-    if not _is_ours(message, dest, wanted, source):
-        return unchanged()
-    return _exchange(
-        session, call, comm, message, wanted, recvbuf, source, recvtag, *status, **named
-    )
-
-
-@TABLE.handles(MPI.Comm, "Sendrecv_replace", "Isendrecv_replace")
-def exchange_in_place(
-    session: Session,
-    call: Call,
-    real: Real,
-    comm: MPI.Comm,
-    buf: Any,
-    dest: Any,
-    sendtag: Any = 0,
-    source: Any = _ANY_SOURCE,
-    recvtag: Any = _ANY_TAG,
-    *status: Any,
-    **named: Any,
-) -> Any:
-    message = sends.prepare(session, comm, buf, dest, sendtag, pickled=False)
-    wanted = _prepare(session, comm, buf, source, recvtag, pickled=False)
-    used = wanted.regions if wanted else message.regions if message else []
-    session.admit(call, used)
-
-    def unchanged() -> Any:
-        return real(comm, buf, dest, sendtag, source, recvtag, *status, **named)
-
-    if call.method == "Isendrecv_replace":
-        return _start_exchange(session, call, message, used, unchanged)
-    if not _is_ours(message, dest, wanted, source) or (message and not message.detach()):
-        return unchanged()
-    return _exchange(session, call, comm, message, wanted, buf, source, recvtag, *status, **named)
-
-
-@TABLE.handles(MPI.Comm, "sendrecv")
-def exchange_objects(
-    session: Session,
-    call: Call,
-    real: Real,
-    comm: MPI.Comm,
-    sendobj: Any,
-    dest: Any,
-    sendtag: Any = 0,
-    recvbuf: Any = None,
-    source: Any = _ANY_SOURCE,
-    recvtag: Any = _ANY_TAG,
-    status: MPI.Status | None = None,
-) -> Any:
-    message = sends.prepare(session, comm, sendobj, dest, sendtag, pickled=True)
-    if message is None and (dest != MPI.PROC_NULL or session.comm(comm) is None):
-        return real(comm, sendobj, dest, sendtag, recvbuf, source, recvtag, status)
-    sending = [message.start(session, call, "send", watched=False)] if message else []
-    try:
-        result = receive_object(
-            session, call, MPI.Comm.recv, comm, recvbuf, source, recvtag, status
-        )
-    except BaseException:
-        abandon(session, sending)
-        raise
-    wait_for_own(session, call, sending)
-    return result
-
-
-def _is_ours(message: sends.Send | None, dest: Any, wanted: _Wanted | None, source: Any) -> bool:
-    """Whether we understand both halves, and at least one does something."""
-    halves = [(message, dest), (wanted, source)]
-    return bool(message or wanted) and all(half or peer == MPI.PROC_NULL for half, peer in halves)
-
-
-def _exchange(
-    session: Session,
-    call: Call,
-    comm: MPI.Comm,
-    message: sends.Send | None,
-    wanted: _Wanted | None,
-    buf: Any,
-    source: Any,
-    tag: Any,
-    status: MPI.Status | None = None,
-) -> None:
-    operations = [message.start(session, call, "send", watched=False)] if message else []
-    try:
-        if wanted is None:
-            MPI.Comm.Recv(comm, buf, source, tag, status)
-        else:
-            operations.append(
-                wanted.launch(
-                    session,
-                    call,
-                    lambda: MPI.Comm.Irecv(comm, wanted.buf, source, tag),
-                    watched=False,
-                )
-            )
-    except BaseException:
-        abandon(session, operations)
-        raise
-    wait_for_own(session, call, operations, status)
-
-
-def _start_exchange(
-    session: Session,
-    call: Call,
-    message: sends.Send | None,
-    used: list[regions.Region],
-    launch: Callable[[], MPI.Request],
-) -> MPI.Request | None:
-    """MPI libraries disagree on the status of `Isendrecv`, so its receive is not followed."""
-    if message is None:
-        return launch()
-    message.regions = used
-    operation = message.launch(session, call, launch, watched=True)
-    operation.comm = None
-    return operation.request
-
-
-def _await(session: Session, call: Call, wanted: _Wanted, attempt: Callable[[], Any]) -> Any:
+def _await(session: Session, call: Call, wanted: Wanted, attempt: Callable[[], Any]) -> Any:
     """Repeat a nonblocking probe until it finds something."""
     results = []
 

@@ -9,6 +9,7 @@ from typing import Any
 from mpi4py import MPI
 
 _aliases = itertools.count()
+_live: dict[Communicator, None] = {}
 UNKNOWN_ORIGIN, _WORLD, _SELF = range(3)
 
 
@@ -25,8 +26,11 @@ class Communicator:
         self.key = hash((origin, members))
         self.alias = next(_aliases)
         self.name = name
-        self.is_freed = False
         self._children = itertools.count()
+        _live[self] = None
+
+    def mark_freed(self) -> None:
+        _live.pop(self, None)
 
     def next_origin(self) -> int:
         """Call it for each collective call that makes a communicator or a window."""
@@ -45,6 +49,11 @@ def communicator(comm: MPI.Comm) -> Communicator | None:
             return adopt(comm, _SELF, "COMM_SELF")
         return adopt(comm, UNKNOWN_ORIGIN, comm.name or "a communicator made earlier")
     return known or None
+
+
+def with_key(key: int) -> list[Communicator]:
+    """Those that we have seen in any test, and that are not freed."""
+    return [each for each in list(_live) if each.key == key]
 
 
 def adopt(comm: MPI.Comm, origin: int, name: str) -> Communicator | None:
@@ -70,4 +79,4 @@ def _keyval() -> int:
 
 def _note_freed(comm: MPI.Comm, keyval: int, known: Communicator | bool) -> None:
     if isinstance(known, Communicator):
-        known.is_freed = True
+        known.mark_freed()

@@ -9,8 +9,6 @@ from __future__ import annotations
 import collections
 import marshal
 
-from mpi4py import MPI
-
 from pytest_hpcinvariants.sanitizer.model.communicators import Communicator
 from pytest_hpcinvariants.sanitizer.model.records import Call, Collective, Need, Payload
 
@@ -54,8 +52,8 @@ class Meetings:
         self.open = [meeting for meeting in self.open if meeting.request]
         return complete
 
-    def all_are_over(self) -> bool:
-        return MPI.Request.Testall([each.request for each in [*self.open, *self.abandoned]])
+    def unfinished(self) -> list[Meeting]:
+        return [each for each in (*self.open, *self.abandoned) if not each.request.Test()]
 
 
 def decode(minutes: bytes, size: int) -> list[Collective]:

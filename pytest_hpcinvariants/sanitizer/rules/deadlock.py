@@ -74,7 +74,7 @@ def deadlock(stuck: Stalls) -> Finding:
             if all(note.call != call for call, _ in sides)
         ]
     if cycle and finished:
-        advice = f"Finished the test: {format_ranks(finished)}.\n{advice}"
+        advice = f"Finished the test: {format_ranks(finished)}. {advice}"
     return finding("deadlock", headline, sides, advice, other_ranks=finished)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import textwrap
 from collections.abc import Iterable
 
 from pytest_hpcinvariants.findings import Finding, Severity, format_ranks
@@ -10,6 +11,7 @@ from pytest_hpcinvariants.sanitizer.model.records import PICKLE, Call, Payload
 from pytest_hpcinvariants.units import format_size, plural
 
 _MAX_SIDES = 12
+_WIDTH = 88
 
 
 def finding(
@@ -32,7 +34,7 @@ def finding(
     if len(grouped) > _MAX_SIDES:
         lines.append(f"  and {len(grouped) - _MAX_SIDES:,} more")
     involved = {rank for ranks in grouped.values() for rank in ranks}.union(other_ranks)
-    message = "\n".join([headline, "", *lines, "", advice])
+    message = "\n".join([headline, "", *lines, "", textwrap.fill(advice, _WIDTH)])
     return Finding(
         rule, message, severity, tuple(sorted(involved)), next(iter(grouped))[0].location
     )

@@ -1,0 +1,117 @@
+"""What the sanitizer adds to the halo-exchange example, and to each kind of call, on 2 ranks.
+
+Run it as: python benchmarks/sanitizer_speed.py
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+HALO = Path(__file__).resolve().parents[1] / "examples" / "halo"
+REPEATS = 15
+CALLS = 200
+TARGET = 1.5
+
+
+@contextlib.contextmanager
+def sanitizer():
+    from pytest_hpcinvariants.sanitizer import ending, interception
+
+    session = interception.start()
+    try:
+        yield
+        ending.end(session, [])
+    finally:
+        interception.stop()
+
+
+def best_times(comm, work):
+    """Without the sanitizer and with it. They take turns, so that noise hits both alike."""
+    times = {contextlib.nullcontext: [], sanitizer: []}
+    for _ in range(REPEATS):
+        for mode, samples in times.items():
+            with mode():
+                comm.Barrier()
+                start = time.perf_counter()
+                work()
+                samples.append(time.perf_counter() - start)
+    return [min(samples) for samples in times.values()]
+
+
+def calls(comm):
+    """By name: a function, and how many mpi4py calls it makes on each rank."""
+    from mpi4py import MPI
+
+    other, out, into = 1 - comm.rank, np.ones(128), np.empty(128)
+
+    def ping_pong():
+        if comm.rank == 0:
+            comm.Send(out, other)
+        comm.Recv(into, other)
+        if comm.rank == 1:
+            comm.Send(out, other)
+
+    return {
+        "Send, Recv": (ping_pong, 2),
+        "Irecv, Isend, Waitall": (
+            lambda: MPI.Request.Waitall([comm.Irecv(into, other), comm.Isend(out, other)]),
+            3,
+        ),
+        "sendrecv": (lambda: comm.sendrecv(1, other), 1),
+        "Allreduce": (lambda: comm.Allreduce(out, into), 1),
+        "Barrier": (lambda: comm.Barrier(), 1),
+    }
+
+
+@pytest.mark.mpi(n=2, sanitize=False)
+def test_speed(comm):
+    from heat import Plate, hot_spot
+    from mpi4py import MPI
+
+    lines, originals = [], dict(vars(MPI.Comm))
+    for side, steps in [(2048, 3), (1024, 10), (512, 40), (128, 200)]:
+        plate = Plate(comm, hot_spot(side, side))
+        off, on = best_times(comm, lambda plate=plate, steps=steps: plate.run(steps))
+        target = f" (target: at most {TARGET})" if side >= 1024 else ""
+        lines.append(
+            f"halo exchange, {side} x {side}: {off / steps * 1e3:.3f} ms a step without, "
+            f"{on / steps * 1e3:.3f} ms with: {on / off:.2f} times{target}"
+        )
+    for name, (function, count) in calls(comm).items():
+        off, on = best_times(comm, lambda function=function: [function() for _ in range(CALLS)])
+        off, on = (seconds / CALLS / count * 1e6 for seconds in (off, on))
+        lines.append(f"{name} (1 KiB): {off:.1f} us a call without, {on - off:.0f} us added")
+    starts = []
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        with sanitizer():
+            pass
+        starts.append(time.perf_counter() - start)
+    lines.append(f"starting and ending: {min(starts) * 1e3:.1f} ms a test")
+    changed = sum(vars(MPI.Comm)[name] is not method for name, method in originals.items())
+    lines.append(f"when off: {changed} methods of MPI.Comm differ from mpi4py's (target: 0)")
+    if comm.rank == 0:
+        Path(os.environ["SANITIZER_FIGURES"]).write_text("\n".join(lines))
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        figures = Path(folder, "figures")
+        environment = {**os.environ, "SANITIZER_FIGURES": str(figures), "PYTHONPATH": str(HALO)}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if result.returncode:
+            sys.exit(result.stdout + result.stderr)
+        print(figures.read_text())
+
+
+if __name__ == "__main__":
+    main()
