@@ -18,6 +18,8 @@ from pytest_hpcinvariants.units import Quantity
 
 
 class DeadlineRace:
+    """The state of the running schedule, and the way to race a native program."""
+
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
         self._actor = current()

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_hpcinvariants.plugins.checks import checks_for
+from pytest_hpcinvariants.races.scheduler import current
 
 
 class Repeater:
@@ -51,10 +52,19 @@ class Repeater:
         checks_for(self._item)  # Its figures add up over the runs.
         self._stash = dict(self._item.stash._storage)
         finalizers = self._state.stack.pop(self._item)
+        self._item.config.pluginmanager.register(self)
         try:
             yield
         finally:
+            self._item.config.pluginmanager.unregister(self)
             self._state.stack[self._item] = finalizers
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
+        """A wider fixture that is first asked for during a run must not belong to that run."""
+        me = current() if fixturedef.scope != "function" else None
+        with me.scheduler.released() if me else contextlib.nullcontext():
+            return (yield)
 
     def run(self) -> None:
         item = self._item

@@ -29,7 +29,7 @@ _MOST_SCHEDULES = 3_000
 _FEWEST_SCHEDULES = 50
 _STEPS_IN_ALL = 150_000
 _MOST_SECONDS = 60
-_OUTSIDER_GRACE = 0.2
+_OUTSIDER_GRACE = 0.5
 
 _DETERMINISM_ADVICE = (
     "Each run must do the same under the same schedule. Look for state that outlives a run\n"
@@ -209,7 +209,9 @@ class Explorer:
             scheduler.leave(main)
         if scheduler.outsiders and not self.outcome.schedules and (record.halt or record.endings):
             # The virtual clock has outrun any real thread that the test was waiting for.
-            time.sleep(_OUTSIDER_GRACE)
+            end = time.monotonic() + _OUTSIDER_GRACE
+            while scheduler.intrusion is None and time.monotonic() < end:
+                time.sleep(0.01)
         for actor in scheduler.by_thread.values():
             if not actor.finished and record.halt is not None:
                 real_join(actor.thread, _OUTSIDER_GRACE)  # A teardown may have freed it.

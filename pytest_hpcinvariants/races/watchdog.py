@@ -17,9 +17,9 @@ from pytest_hpcinvariants.races.scheduler import Abort, Scheduler
 _TICK = 0.25
 _BLOCKED_SECONDS = 3
 _BUSY_SECONDS = 15
-# A tick with fewer steps made no progress, and one with less processor time was spent asleep.
+# A tick with fewer steps made no progress, and one with a smaller share of work was slept.
 _FEW_STEPS = 10
-_LITTLE_WORK = 0.02 * _TICK
+_LITTLE_WORK = 0.02
 # Ignored by default, so one that arrives late does no harm.
 _SIGNAL = signal.SIGURG
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle")
@@ -68,7 +68,7 @@ class Watchdog:
                     stalled = asleep = 0
                     continue
                 stalled += _TICK
-                asleep = asleep + _TICK if worked < _LITTLE_WORK else 0
+                asleep = asleep + _TICK if worked / _TICK < _LITTLE_WORK else 0
                 if asleep >= _BLOCKED_SECONDS or stalled >= _BUSY_SECONDS:
                     self._break_in(scheduler, blocked=asleep >= _BLOCKED_SECONDS)
                     stalled = asleep = 0

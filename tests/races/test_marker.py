@@ -83,7 +83,8 @@ def shared():
     return threading.Lock()
 
 @pytest.fixture
-def worker(shared):
+def worker(request):
+    request.getfixturevalue("shared")
     stop = threading.Event()
     thread = threading.Thread(target=stop.wait, args=(3600,))
     thread.start()
@@ -311,14 +312,15 @@ def test_under_xdist_coverage_and_pytest_timeout(run):
 @pytest.mark.deadline_race(preemptions=0)
 def test_passes(deadline_race): race(deadline_race)
 
-@pytest.mark.timeout(0.2)
+@pytest.mark.timeout(0.3, func_only=True)
 @pytest.mark.deadline_race(schedules=10**6)
 def test_takes_too_long(deadline_race):
     for _ in range(20): race(deadline_race)
 """
     result = run(source, "-p", "xdist", "-p", "timeout", "-p", "pytest_cov", "-n1", "--cov=.")
     result.assert_outcomes(passed=1, failed=1)
-    result.stdout.fnmatch_lines(["E *Failed: Timeout*", "*searches exhausted: 1"])
+    result.stdout.fnmatch_lines(["*Timeout (>0.3s)*", "*searches exhausted: 1"])
+    result.stdout.no_fnmatch_line("*nondeterministic*")
 
 
 def test_an_unmarked_run_imports_nothing_of_ours(run):

@@ -209,7 +209,8 @@ class TestOutsideOurControl:
         assert explore(lambda: spawn(spin).join()).rule == "uncontrolled"
 
 
-def test_a_thread_from_before_the_test(explore):
+def test_a_thread_from_before_the_test(explore, monkeypatch):
+    monkeypatch.setattr("pytest_hpcinvariants.races.explore._OUTSIDER_GRACE", 30)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         pool.submit(bool).result()
         outcome = explore(lambda: pool.submit(bool).result(timeout=5))
@@ -217,7 +218,11 @@ def test_a_thread_from_before_the_test(explore):
     assert "started before the test" in outcome.message
 
 
-def test_ctrl_c_stops_the_search_and_its_threads(explore):
+def test_ctrl_c_stops_the_search_and_its_threads(explore, request):
+    # A background job starts with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+
     def interrupt():
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         threading.Event().wait()

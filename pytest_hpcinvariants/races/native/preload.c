@@ -322,27 +322,35 @@ static clockid_t clock_of(pthread_cond_t *cond)
     return monotonic ? CLOCK_MONOTONIC : CLOCK_REALTIME;
 }
 
-/* Before glibc 2.36 a plain dlsym gives the oldest version, whose conditions have another layout.
- * It is still tried first, as it also finds a sanitizer's or another preloaded definition. */
-static void *current_cond_timedwait(void)
+/* The next definition, if it is a sanitizer's or another preloaded library's and not glibc's. */
+static void *interposed_cond_timedwait(void)
 {
     void *next = dlsym(RTLD_NEXT, "pthread_cond_timedwait");
-    void *current = dlvsym(RTLD_NEXT, "pthread_cond_timedwait", "GLIBC_2.3.2");
-    Dl_info ours, theirs;
-    bool in_glibc = current && dladdr(next, &ours) && dladdr(current, &theirs) &&
-                    ours.dli_fbase == theirs.dli_fbase;
-    return in_glibc ? current : next;
+    void *in_glibc = dlvsym(RTLD_NEXT, "pthread_cond_timedwait", "GLIBC_2.3.2");
+    Dl_info one, other;
+    bool same = in_glibc && dladdr(next, &one) && dladdr(in_glibc, &other) &&
+                one.dli_fbase == other.dli_fbase;
+    return same ? NULL : next;
+}
+
+/* glibc has two versions, for two layouts of a condition, and a plain dlsym may give the old. */
+static void *next_cond_timedwait(const char *version)
+{
+    void *interposed = interposed_cond_timedwait();
+    return interposed ? interposed : dlvsym(RTLD_NEXT, "pthread_cond_timedwait", version);
 }
 
 #ifdef __x86_64__
 __asm__(".symver cond_timedwait_current, pthread_cond_timedwait@@GLIBC_2.3.2");
 __asm__(".symver cond_timedwait_old, pthread_cond_timedwait@GLIBC_2.2.5");
 
+/* A program that was linked with ThreadSanitizer names no version, and comes here too. */
 int cond_timedwait_old(pthread_cond_t *cond, pthread_mutex_t *mutex, const struct timespec *deadline)
 {
-    cond_timedwait real =
-        NEXT_AS(cond_timedwait, dlvsym(RTLD_NEXT, "pthread_cond_timedwait", "GLIBC_2.2.5"));
-    return wait_on_cond(real, cond, mutex, CLOCK_REALTIME, deadline);
+    cond_timedwait real = NEXT_AS(cond_timedwait, next_cond_timedwait("GLIBC_2.2.5"));
+    bool is_old = real == NEXT_AS(cond_timedwait,
+                                  dlvsym(RTLD_NEXT, "pthread_cond_timedwait", "GLIBC_2.2.5"));
+    return wait_on_cond(real, cond, mutex, is_old ? CLOCK_REALTIME : clock_of(cond), deadline);
 }
 #else
 #define cond_timedwait_current pthread_cond_timedwait
@@ -351,7 +359,7 @@ int cond_timedwait_old(pthread_cond_t *cond, pthread_mutex_t *mutex, const struc
 int cond_timedwait_current(pthread_cond_t *cond, pthread_mutex_t *mutex,
                            const struct timespec *deadline)
 {
-    cond_timedwait real = NEXT_AS(cond_timedwait, current_cond_timedwait());
+    cond_timedwait real = NEXT_AS(cond_timedwait, next_cond_timedwait("GLIBC_2.3.2"));
     return wait_on_cond(real, cond, mutex, clock_of(cond), deadline);
 }
 

@@ -139,6 +139,13 @@ def test_an_address_sanitizer_build(deadline_race, failure, build, tmp_path):
     assert "in timed_out at" in message
 
 
+def test_a_thread_sanitizer_build_which_names_no_symbol_version(deadline_race, build):
+    program = build(WAITS, "-g", "-fsanitize=thread", optional=True)
+    if subprocess.run([program, "cond", "recover"], timeout=60).returncode:
+        pytest.skip("ThreadSanitizer does not run on this kernel")
+    deadline_race.native([program, "cond monotonic", "recover"], strict=True)
+
+
 class TestNeverAPass:
     @pytest.mark.parametrize(
         ("arguments", "cause"),
