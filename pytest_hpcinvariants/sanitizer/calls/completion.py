@@ -11,6 +11,7 @@ from mpi4py import MPI
 from pytest_hpcinvariants.sanitizer.calls.table import Real, Table
 from pytest_hpcinvariants.sanitizer.model.channel import keep_until_done
 from pytest_hpcinvariants.sanitizer.model.operations import Operation
+from pytest_hpcinvariants.sanitizer.model.raw import overwrite
 from pytest_hpcinvariants.sanitizer.model.records import Call, Need
 from pytest_hpcinvariants.sanitizer.model.regions import Region
 from pytest_hpcinvariants.sanitizer.session import Session
@@ -104,7 +105,16 @@ def complete_many(
     session: Session, call: Call, real: Real, cls: type, requests: Any, statuses: Any = None
 ) -> Any:
     kind = "all" if call.method.endswith("all") else "some"
-    return _Completion(session, call, kind, requests).run(real, (cls, requests), statuses)
+    # The caller's list may be too short for us, or hold one object several times.
+    own: list[MPI.Status] = []
+    try:
+        return _Completion(session, call, kind, requests).run(real, (cls, requests), own)
+    finally:
+        if statuses is not None:
+            for theirs, ours in zip(statuses, own, strict=False):
+                overwrite(theirs, ours)
+            if isinstance(statuses, list):
+                statuses += own[len(statuses) :]
 
 
 class _Completion:
@@ -123,8 +133,7 @@ class _Completion:
         session, method, kind = self._session, self._call.method, self._kind
         if not self._known:
             return real(*arguments, status)
-        if status is None:
-            status = [] if kind in ("all", "some") else MPI.Status()
+        status = MPI.Status() if status is None else status
         is_wait, needs_all = method.lower().startswith("wait"), kind in ("", "all")
         with session.lock:
             for operation in self._known:

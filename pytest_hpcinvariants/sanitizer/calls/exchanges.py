@@ -112,7 +112,8 @@ def _is_ours(
 ) -> bool:
     """Whether we understand both halves, and at least one does something."""
     halves = [(message, dest), (wanted, source)]
-    return bool(message or wanted) and all(half or peer == MPI.PROC_NULL for half, peer in halves)
+    is_understood = (half.regions if half else peer == MPI.PROC_NULL for half, peer in halves)
+    return bool(message or wanted) and all(is_understood)
 
 
 def _exchange(

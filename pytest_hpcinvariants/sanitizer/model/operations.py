@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import collections
-import ctypes
 import itertools
 import threading
 from collections.abc import Callable, Sequence
@@ -15,12 +14,10 @@ from pytest_hpcinvariants.sanitizer.model.channel import keep_until_done
 from pytest_hpcinvariants.sanitizer.model.communicators import Communicator
 from pytest_hpcinvariants.sanitizer.model.matching import Receive
 from pytest_hpcinvariants.sanitizer.model.meetings import Meeting
+from pytest_hpcinvariants.sanitizer.model.raw import handle_of, overwrite
 from pytest_hpcinvariants.sanitizer.model.records import Call, Envelope, Need
 from pytest_hpcinvariants.sanitizer.model.regions import Region
 from pytest_hpcinvariants.sanitizer.model.watches import Incoming, Outgoing
-
-# Mpi4py's documented way to reach a handle, though the names look private.
-_address_of, _size_of, _handle_of = MPI._addressof, MPI._sizeof, MPI._handleof
 
 _FIRST_SEARCH = 64
 _MAX_LOOKED_AT = 16
@@ -77,9 +74,8 @@ class Operation:
     def let_go(self) -> None:
         """Make a held send look complete, as if MPI had buffered it."""
         if self.is_held and self.request:
-            stand_in = MPI.COMM_SELF.Isend(b"", MPI.PROC_NULL)
             keep_until_done(MPI.Request(self.request))  # the copy shares the memory sent
-            ctypes.memmove(_address_of(self.request), _address_of(stand_in), _size_of(stand_in))
+            overwrite(self.request, MPI.COMM_SELF.Isend(b"", MPI.PROC_NULL))
         self.is_held = False
 
 
@@ -95,7 +91,7 @@ class InFlight:
     def add(self, operation: Operation) -> None:
         self.operations[operation] = None
         if operation.request is not None:
-            operation.handle = _handle_of(operation.request)
+            operation.handle = handle_of(operation.request)
             self._by_object[id(operation.request)] = operation
             self._by_handle[operation.handle][operation] = None
         for region in operation.regions:
@@ -122,7 +118,7 @@ class InFlight:
         """Handles alone will not do: MPI gives one handle to all that completed at once."""
         operation = self._by_object.get(id(request))
         if operation is None and isinstance(request, MPI.Request) and request:
-            copied = self._by_handle.get(_handle_of(request), ())
+            copied = self._by_handle.get(handle_of(request), ())
             operation = next((each for each in copied if each.request == request), None)
             if operation is not None:
                 del self._by_object[id(operation.request)]

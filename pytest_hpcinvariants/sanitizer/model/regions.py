@@ -132,6 +132,8 @@ def simple(spec: Any, writes: bool, blocks: int = 1) -> Region | None:
         extent, offset = region.types.extent, 0
         if displacement is not None:
             offset = operator.index(displacement) * extent
+            if displacement < 0 or (displacement and extent <= 0):
+                return None
         if count is not None:
             count = operator.index(count)
         elif offset > region.view.nbytes:

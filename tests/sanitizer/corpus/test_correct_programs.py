@@ -154,6 +154,14 @@ def test_completion_learnt_from_get_status(comm):
     request.Wait()
 
 
+def test_one_status_for_several_requests(comm):
+    requests, status = [comm.Irecv(np.empty(length)) for length in (4, 1)], MPI.Status()
+    for length in (4, 1):
+        comm.Send(np.ones(length), 1 - comm.rank, tag=length)
+    MPI.Request.Waitall(requests, [status, status])
+    assert (status.tag, status.Get_count(MPI.DOUBLE)) == (1, 1)
+
+
 def test_a_copy_of_a_request(comm):
     request = comm.irecv()
     comm.send(1, 1 - comm.rank)
@@ -268,6 +276,8 @@ def test_errors_of_mpi4py_itself_are_unchanged(comm):
         comm.Isend(np.ones(4)[::2], 0)
     with pytest.raises(TypeError):
         comm.send((each for each in ()), 0)
+    with pytest.raises(BufferError):
+        comm.Sendrecv(b"sent", 1 - comm.rank, recvbuf=b"read-only")
     request = comm.Isend(np.ones(4), 1 - comm.rank)
     with pytest.raises(MPI.Exception, match=r"(?i)truncat"):
         comm.Recv(np.empty(2))
