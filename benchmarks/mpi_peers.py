@@ -37,7 +37,7 @@ TOOLS = {
     "pytest-hpcinvariants": ("mpi(n=2)", "pytest_hpcinvariants", PYTEST),
     "pytest-mpi": ("mpi", "pytest_mpi", MPI.command(2, [*PYTEST, "--with-mpi"], None)),
     "mpi-pytest": ("parallel(2)", "pytest_mpi.plugin", PYTEST),
-    "pytest-isolate-mpi": ("mpi(ranks=2)", "pytest_isolate_mpi._plugin", PYTEST),
+    "pytest-isolate-mpi": ("mpi(ranks=2)", "pytest_isolate_mpi._plugin", PYTEST[:-1]),
 }
 PATIENCE = 30
 

@@ -152,9 +152,11 @@ class Job:
                 f"the launcher {self.command[0]!r} was not found, or cannot be run. "
                 "Put it on PATH, or correct --hpc-launcher."
             )
+        # Only a launcher that goes to other hosts can be kept waiting.
+        tether = [sys.executable, "-S", str(_KEEPER.with_name("tether.py"))] if launch.tcp else []
         try:
             self._launcher = subprocess.Popen(
-                [program, *self.command[1:]],
+                [*tether, program, *self.command[1:]],
                 env={**launch.environ, SECRET_VARIABLE: self._listener.secret},
                 cwd=launch.cwd,
                 stdin=subprocess.DEVNULL,

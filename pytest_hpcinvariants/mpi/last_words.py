@@ -7,10 +7,10 @@ import ctypes
 import faulthandler
 import os
 import signal
-import sys
 import time
 from typing import TYPE_CHECKING, NoReturn
 
+from pytest_hpcinvariants.mpi.tether import end_with_parent
 from pytest_hpcinvariants.mpi.traces import ENDING, STACK_SIGNAL
 from pytest_hpcinvariants.type_patch import replace_attribute
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 _FATAL_SIGNALS = [signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL]
-_PR_SET_PDEATHSIG = 1
 
 
 class LastWords:
@@ -43,8 +42,8 @@ class LastWords:
         if linger:
             # SIGHUP is 1, so this is _exit(1), even while C code holds the GIL.
             self._libc.signal(signal.SIGHUP, self._libc["_exit"])
-        elif sys.platform == "linux":
-            self._libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        else:
+            end_with_parent(signal.SIGKILL)
 
     def claim_signals(self) -> None:
         """Call it again after pytest or MPI has put in handlers of its own."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from pytest_hpcinvariants.mpi.wire import Message
 from pytest_hpcinvariants.plugins.mpi import pytest_private, settings
 from pytest_hpcinvariants.plugins.mpi.live_output import wants_live_output
+from pytest_hpcinvariants.plugins.mpi.marker import Spec
 
 #: Options that only the controller may act on, with the values that turn them off.
 CONTROLLER_ONLY: dict[str, object] = {
@@ -35,20 +37,21 @@ SIGNPOST = "controller"
 _SEED = pytest.StashKey[int]()
 
 
-def make_briefing(config: pytest.Config, folder: Path, size: int) -> Message:
+def make_briefing(config: pytest.Config, folder: Path, spec: Spec) -> Message:
     plugins = [name for name in config.invocation_params.plugins or () if isinstance(name, str)]
     # mpi-pytest refuses tests on ranks that it did not start.
     plugins += ["pytest_hpcinvariants", "no:mpi-pytest"]
     options: dict[str, object] = {}
     if (randomly_seed := config.getoption("randomly_seed", None)) is not None:
         options["randomly_seed"] = randomly_seed
+    python_path = spec.env.get("PYTHONPATH", "").split(os.pathsep)
     return {
         "arguments": [*(f"-p{name}" for name in plugins), *map(str, config.invocation_params.args)],
-        "sys_path": settings.INITIAL_SYS_PATH,
+        "sys_path": [*filter(None, python_path), *settings.INITIAL_SYS_PATH],
         "sys_argv": sys.argv,
         "options": options,
         "folder": str(folder),
-        "size": size,
+        "size": spec.size(config),
         "live": wants_live_output(config),
         "seed": run_seed(config),
     }

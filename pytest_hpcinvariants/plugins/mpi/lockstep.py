@@ -63,6 +63,9 @@ def in_lockstep(item: pytest.Item, comm: MPI.Intracomm | None, seed: int) -> Ite
     except (_ExampleFailed, _Abandon) as ending:
         notes = getattr(ending, "__notes__", [])
         own = search.own_error
+    except BaseException:  # a skip or a failed health check, perhaps on this rank alone
+        search.agree(_Ending.SEARCH_OVER, in_trouble=True)
+        raise
     else:
         search.agree(_Ending.SEARCH_OVER)
         return
@@ -104,7 +107,7 @@ class _Search:
                 own = _Ending.REJECTED
             except (Exception, pytest.fail.Exception) as error:
                 own, self.own_error = _Ending.FAILED, error
-            agreed = self.agree(own)
+            agreed = self.agree(own, in_trouble=own is _Ending.FAILED)
             if agreed is None:
                 self.remarks.append(
                     f"Not shrunk, because other ranks never finished this example: {kwargs!r}"
@@ -113,7 +116,7 @@ class _Search:
             if agreed is _Ending.SEARCH_OVER:
                 self.own_error = AssertionError(
                     "Hypothesis took different paths on different ranks. Keep the rank out of "
-                    "strategies, and make the same draws on all of them."
+                    "strategies, and make the same draws and skips on all of them."
                 )
                 raise _Abandon
             if agreed is _Ending.REJECTED:
@@ -123,11 +126,11 @@ class _Search:
 
         return example
 
-    def agree(self, own: _Ending) -> _Ending | None:
-        """None if we failed and the others do not come: they wait for us in a collective."""
+    def agree(self, own: _Ending, in_trouble: bool = False) -> _Ending | None:
+        """None if we are in trouble and the others do not come, being stuck in a collective."""
         self._endings = array.array("i", [own])  # must outlive a request that we abandon
         request = self._comm.Iallreduce(MPI.IN_PLACE, self._endings, MPI.MAX)
         limit = time.monotonic() + _PATIENCE_SECONDS
-        if wait_for(request, lambda: own is _Ending.FAILED and time.monotonic() > limit):
+        if wait_for(request, lambda: in_trouble and time.monotonic() > limit):
             return _Ending(self._endings[0])
         return None

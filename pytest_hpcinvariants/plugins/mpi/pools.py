@@ -132,7 +132,7 @@ class LaunchedPools:
             "argv": [sys.executable, *pytest_private.interpreter_flags(), "-u", str(script)],
             "is_pytest": True,
             "live": self._output.is_wanted,
-            "briefing": make_briefing(self._config, folder, spec.size(self._config)),
+            "briefing": make_briefing(self._config, folder, spec),
         }
         environ = dict(self._site.environ)
         if not environ.get("PYTHONHASHSEED", "").isdecimal():

@@ -39,7 +39,9 @@ def skip_reason(item: pytest.Item) -> str | None:
 
 def base_temporary_folder(config: pytest.Config) -> Path:
     """Public only as a fixture, and the controller runs none."""
-    factory: pytest.TempPathFactory = vars(config)["_tmp_path_factory"]
+    factory: pytest.TempPathFactory | None = vars(config).get("_tmp_path_factory")
+    if factory is None:
+        raise pytest.UsageError("tests on ranks need pytest's tmpdir plugin: drop -p no:tmpdir")
     return factory.getbasetemp()
 
 

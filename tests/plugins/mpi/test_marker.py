@@ -52,9 +52,10 @@ FIRST = """
 
     @pytest.mark.mpi(n=2, env={"A": "1"})
     class TestClass:
-        @pytest.mark.mpi(env={"B": 2})
+        @pytest.mark.mpi(env={"B": 2, "PYTHONPATH": "/opt/solver"})
         def test_markers_add_up(self, comm):
             assert (comm.size, os.environ["A"], os.environ["B"]) == (2, "1", "2")
+            assert "/opt/solver" in os.sys.path
 
     @pytest.mark.mpi(n=[2, 3])
     class Case(unittest.TestCase):

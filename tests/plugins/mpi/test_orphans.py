@@ -51,3 +51,15 @@ def test_nothing_outlives_pytest(make_project, wait_until, number):
             process.kill()
             for pid in filter(is_running, started):
                 os.kill(pid, signal.SIGKILL)
+
+
+def test_a_launcher_that_is_still_queued_ends_too(make_project, wait_until):
+    project = make_project({"test_it.py": STUCK})
+    with project.start("--hpc-launcher=sh -c 'touch queued; exec sleep 200'") as process:
+        try:
+            assert wait_until((project.folder / "queued").exists, 120)
+            started = descendants(process.pid)
+        finally:
+            process.kill()
+    assert started
+    assert wait_until(lambda: not any(map(is_running, started)), 30)

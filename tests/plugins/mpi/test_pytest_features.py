@@ -220,13 +220,18 @@ def test_hypothesis_draws_and_shrinks_in_step(make_project):
             assert comm.allreduce(x) == 2 * x
             assert comm.rank == 0 or x < 137
 
+        @given(st.integers())
+        def test_skips_on_one(comm, x):
+            if comm.rank: pytest.skip()
+
         @given(st.just(5))
         def test_strands(comm, x):
             assert comm.rank == 0
             comm.Barrier()
     """
     session = make_project({"test_it.py": source}).run("-p", "hypothesispytest")
-    assert list(session.outcomes.values()) == ["passed", "failed", "failed"]
+    assert list(session.outcomes.values()) == ["passed", "failed", "failed", "failed"]
+    assert "different paths on different ranks" in session["test_skips_on_one"].text
     assert re.search("^rank 1 failed.*137 < 137", session["test_shrinks"].text, re.DOTALL)
     assert "x=137" in session.output
     assert "--hypothesis-seed=" in session.output
