@@ -64,6 +64,9 @@ def simulate(size, keeper_argv):
         control.receive()
         ready = {"rank": rank, "size": size, "keys": keys, "selected": {}, "sees_folder": True}
         channel.send({"event": "ready", **ready})
+    for control, _ in ranks:
+        control.receive()
+        control.send({"event": "status"})
     passed = {"outcome": "passed", "start": time.time(), "duration": 0.001}
     reports = [{"when": when, **passed} for when in ("setup", "call", "teardown")]
     done = {"event": "done", "reports": reports, "strays": [], "spent": False, "warnings": []}

@@ -24,6 +24,7 @@ class Bystander(Keeper):
             while self._is_alive() and time.monotonic() < give_up:
                 time.sleep(0.01)
             self._signal(signal.SIGKILL)
+            self.remove_segments()
         finally:
             os._exit(0)
 

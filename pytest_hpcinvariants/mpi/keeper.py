@@ -16,6 +16,7 @@ import codecs
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -36,6 +37,7 @@ else:
 _POLL_SECONDS = 0.02
 _STACK_SECONDS = 2.0
 _ABORT_SECONDS = 0.3
+_SEGMENT = re.compile(rb" (/dev/shm/(?:mpich_shm_|sm_segment\.|vader_segment\.)\S+)\n")
 
 
 class Keeper:
@@ -48,6 +50,7 @@ class Keeper:
         self.pid = pid
         self.files = files
         self.ended = False
+        self._segments: set[str] = set()
         self._streams = (
             [_Stream("stdout", files.stdout), _Stream("stderr", files.stderr)] if live else []
         )
@@ -87,7 +90,19 @@ class Keeper:
             if size == last != before and traces.read_text(self.files.stack).endswith("\n"):
                 return
 
+    def note_segments(self) -> None:
+        """MPI removes its shared memory only in MPI_Finalize, which a killed rank never calls."""
+        if not self.ended:
+            with contextlib.suppress(OSError), open(f"/proc/{self.pid}/maps", "rb") as maps:
+                self._segments.update(map(os.fsdecode, _SEGMENT.findall(maps.read())))
+
+    def remove_segments(self) -> None:
+        for path in self._segments:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
     def _answer(self, request: wire.Message) -> None:
+        self.note_segments()
         if request["stack"] and not self.ended:
             self.fetch_stack()
             self.check([])
@@ -133,6 +148,7 @@ class _Parent(Keeper):
             self.serve([stub, child_signals], polling=order["live"])
         finally:
             code = self._reap()
+            self.remove_segments()
         return code
 
     def check(self, ready: list[int]) -> None:
@@ -162,6 +178,8 @@ class _Parent(Keeper):
 
     def _reap(self) -> int:
         """Kill the rank and whatever it started, and return its exit code."""
+        if self._code is None:
+            self.note_segments()
         if not self.ended:
             self.ended = True
             with contextlib.suppress(OSError):

@@ -132,6 +132,7 @@ class Pool:
         self.collected = {member.rank: message for member, message in ready.items()}
         if sorted(self.collected) != list(range(self.job.size)):
             check_size(self.job, len(self.collected))
+        self.job.ask_keepers(stack=False)  # they note MPI's shared memory, to clean up after it
         one_host = len({member.host for member in ready}) == 1
         self._shares_folder = one_host or all(each["sees_folder"] for each in ready.values())
 

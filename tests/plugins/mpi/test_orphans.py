@@ -53,6 +53,25 @@ def test_nothing_outlives_pytest(make_project, wait_until, number):
                 os.kill(pid, signal.SIGKILL)
 
 
+def test_a_crashed_pool_leaves_no_shared_memory(make_project):
+    source = """
+        import os, pytest
+        @pytest.mark.mpi(n=2)
+        def test_it(comm):
+            with open(f"maps{comm.rank}", "w") as file:
+                file.write(open("/proc/self/maps").read())
+            comm.Barrier()
+            os.abort()
+    """
+    session = make_project({"test_it.py": source}).run()
+    assert session.outcomes == {"test_it": "failed"}
+    mapped = [
+        word for word in (session.folder / "maps0").read_text().split() if "/dev/shm/" in word
+    ]
+    assert mapped
+    assert [path for path in mapped if Path(path).exists()] == []
+
+
 def test_a_launcher_that_is_still_queued_ends_too(make_project, wait_until):
     project = make_project({"test_it.py": STUCK})
     with project.start("--hpc-launcher=sh -c 'touch queued; exec sleep 200'") as process:
