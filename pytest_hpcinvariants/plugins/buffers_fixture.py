@@ -43,6 +43,7 @@ class Buffers:
         self._mode = item.config.stash[SWEEP_MODE]
         self._guards: list[Guard] = []
         self._watches: list[Watch] = []
+        self._unentered: dict[object, str | None] = {}
         self._updates: list[list[str]] = []
         self._reported: set[tuple[str, str | None]] | None = None
 
@@ -55,7 +56,13 @@ class Buffers:
         """Fail at the end of the block if it changed one bit of these buffers."""
         if not buffers:
             self._nothing_checked("buffers.unchanged() was given no buffer")
-        return _Unchanged(lambda: [self.snapshot(buffer, digest=digest) for buffer in buffers])
+
+        def take_snapshots() -> list[Snapshot]:
+            self._unentered.pop(take_snapshots, None)
+            return [self.snapshot(buffer, digest=digest) for buffer in buffers]
+
+        self._unentered[take_snapshots] = user_location()
+        return _Unchanged(take_snapshots)
 
     def guarded(
         self,
@@ -168,6 +175,11 @@ class Buffers:
         self._reported = {(f.rule, f.location) for f in findings}
         return Report([f for f in findings if (f.rule, f.location) not in reported])
 
+    def _check_entered(self) -> Report:
+        message = "buffers.unchanged() checks only a block: write `with buffers.unchanged(...):`"
+        locations = dict.fromkeys(self._unentered.values())
+        return Report([Finding("nothing-checked", message, location=at) for at in locations])
+
     def _judge_updates(self) -> Report:
         return (
             self._checks.across_ranks(UPDATES_JUDGE, self._updates) if self._updates else Report()
@@ -218,6 +230,7 @@ def opened(item: pytest.Item) -> Iterator[Buffers]:
     """The fixture's life: swept when the test's body ends, and again after the teardown."""
     buffers, checks = Buffers(item), checks_for(item)
     checks.at_end(buffers._sweep, even_after_failure=True)
+    checks.at_end(buffers._check_entered)
     checks.at_end(buffers._judge_updates)
     yield buffers
     # Fixtures that use ours have ended since, and with them their `with buffers.watch` blocks.

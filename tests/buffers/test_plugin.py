@@ -67,6 +67,10 @@ def test_the_marker_and_guards(outcomes):
         @pytest.mark.buffers
         def test_bare(grid): pass
 
+        def test_no_with(buffers, grid):
+            buffers.unchanged(grid)
+            grid += 1
+
         def test_inside(buffers):
             ctypes.memset(buffers.guarded(4).ctypes.data, 0, 32)
 
@@ -99,6 +103,7 @@ def test_the_marker_and_guards(outcomes):
             "test_not_a_name": ["failure", "takes names of arguments"],
             "test_not_a_buffer": ["failure", "tmp_path: a PosixPath is not a buffer"],
             "test_bare": ["failure", "[nothing-checked]"],
+            "test_no_with": ["failure", "[nothing-checked]", "`with buffers", "at test_it.py:"],
             "test_inside": ["passed"],
             "test_overrun": [
                 "failure",
