@@ -38,6 +38,12 @@ class Snapshot:
     """
 
     def __init__(self, buffer: Any, *, digest: bool = False) -> None:
+        # One record of a structured array is a view. Any other scalar is a copy of an item.
+        if isinstance(buffer, np.generic) and buffer.base is None:
+            raise TypeError(
+                f"this {type(buffer).__name__} is a copy of one item, so it can never change: "
+                "pass a slice, such as a[:1] for a[0]"
+            )
         array = as_array(buffer)
         # The buffer itself, not our view: a view would stop a bytearray from being resized
         # and an mmap from being closed.

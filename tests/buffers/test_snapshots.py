@@ -220,11 +220,19 @@ class Tensor:
         (CudaArray(), "GPU array.*copy it to the host"),
         (Tensor(device=10), "GPU array"),
         ([1.0, 2.0], "list is not a buffer"),
+        (np.zeros(3)[0], "copy of one item.*pass a slice"),
     ],
 )
 def test_what_cannot_be_checked_is_refused(wrong, reason):
     with pytest.raises(TypeError, match=reason):
         Snapshot(wrong)
+
+
+def test_one_record_is_read_in_place(failure):
+    records = np.zeros(2, "i4,f8")
+    snap = Snapshot(records[0])
+    records["f1"] = 1
+    assert "1 of 1 item changed" in failure("buffer-changed", snap.assert_unchanged)
 
 
 def test_a_tensor_on_the_host_is_read_in_place():
