@@ -23,6 +23,7 @@ from pytest_hpcinvariants.buffers.watches import LateId, Watch
 from pytest_hpcinvariants.findings import Finding, Report, user_location
 from pytest_hpcinvariants.plugins.buffers import SWEEP_MODE, UPDATE_FLAG, UPDATES_JUDGE
 from pytest_hpcinvariants.plugins.checks import WORLD, checks_for
+from pytest_hpcinvariants.plugins.mpi.marker import is_marked
 from pytest_hpcinvariants.plugins.options import get_option
 
 if TYPE_CHECKING:
@@ -112,7 +113,9 @@ class Buffers:
             raise TypeError(f"the array comes first and then its name, not a {type(name).__name__}")
         array, tolerance = as_values(values), Tolerance(rtol, atol)
         tolerance.validate(array.dtype)
-        place = (self._world.size, self._world.rank) if self._world and not shared else None
+        # `mpiexec pytest` runs unmarked tests on ranks too, and they must find their usual files.
+        world = self._world if is_marked(self._item) and not shared else None
+        place = (world.size, world.rank) if world else None
         path = stored.stored_path(self._item.path, self._test_name(), name, place)
         self._count()
         if get_option(self._item.config, UPDATE_FLAG, bool, False):

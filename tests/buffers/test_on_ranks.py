@@ -201,3 +201,22 @@ def test_stored_files_by_rank_and_shared(outcomes, pytester):
     checked = outcomes(source)
     assert "2  ->  1" in checked.pop("test_depends_on_n[n=1]").text
     assert {outcome.kind for outcome in checked.values()} == {"passed"}
+
+
+def test_an_unmarked_test_keeps_its_file_under_mpiexec(make_project, bare_mpiexec):
+    source = """
+        import pytest
+
+        @pytest.mark.mpi(n=2)
+        def test_parallel(buffers, comm): buffers.assert_stored(comm.rank, "a")
+
+        def test_serial(buffers): buffers.assert_stored(1.0, "a")
+    """
+    project = make_project({"test_it.py": source})
+    assert project.run("--hpc-update-snapshots", **bare_mpiexec(2)).code == 0
+    files = sorted(path.name.split(".") for path in project.folder.rglob("*.npy"))
+    assert [(parts[0], *parts[3:-1]) for parts in files] == [
+        ("test_parallel", "n2-rank0"),
+        ("test_parallel", "n2-rank1"),
+        ("test_serial",),
+    ]
