@@ -11,7 +11,8 @@ import pytest
 from pytest_hpcinvariants.findings import Report
 from pytest_hpcinvariants.phases import Structure, page_cache
 from pytest_hpcinvariants.phases.recording import Recorder, Recording, check_recordings
-from pytest_hpcinvariants.plugins.checks import WORLD, checks_for
+from pytest_hpcinvariants.plugins.checks import checks_for
+from pytest_hpcinvariants.plugins.mpi.marker import is_marked
 from pytest_hpcinvariants.plugins.options import marker_arguments, misuse
 from pytest_hpcinvariants.units import Quantity
 
@@ -46,13 +47,17 @@ class Phases:
 
 def start_recording(item: pytest.Item) -> None:
     _structure(item)  # a bad marker should fail before the benchmark runs, not after
+    # `mpiexec pytest` runs an unmarked test on every rank too, but as separate runs.
+    together = is_marked(item)
     # Monotonic clocks of different hosts have nothing in common.
-    recorder = Recorder(time.time if WORLD in item.config.stash else time.monotonic)
+    recorder = Recorder(time.time if together else time.monotonic)
     item.stash[_RECORDER] = recorder
 
     def check() -> Report:
         del item.stash[_RECORDER]
-        return checks_for(item).across_ranks("phases", recorder.recording())
+        if together:
+            return checks_for(item).across_ranks("phases", recorder.recording())
+        return judge(item, {0: recorder.recording()})
 
     checks_for(item).at_end(check)
 

@@ -64,6 +64,29 @@ def test_a_phase_spans_all_ranks(run):
     )
 
 
+def test_under_mpiexec_only_a_marked_test_spans_the_ranks(make_project, bare_mpiexec):
+    source = """
+        import time
+        import pytest
+        from mpi4py.MPI import COMM_WORLD as world
+        from pytest_hpcinvariants.phases import Structure
+
+        pytestmark = pytest.mark.phases(Structure([{"write": 1}, {"read": 1}]))
+
+        def test_serial(phases):
+            with phases.invocation(write=1):
+                if world.rank == 1: world.Barrier(); time.sleep(0.001)
+            with phases.invocation(read=1):
+                if world.rank == 0: world.Barrier()
+
+        @pytest.mark.mpi(n=2)
+        def test_parallel(phases): test_serial(phases)
+    """
+    session = make_project({"test_it.py": source}).run(**bare_mpiexec(2))
+    assert session.outcomes == {"test_serial": "passed", "test_parallel": "failed"}
+    assert "[phase-overlap]" in session["test_parallel"].text
+
+
 @pytest.mark.mpi(n=2, timeout=60)
 @pytest.mark.phases(MLPERF_CHECKPOINTING)
 def test_ranks_flush_their_files_between_the_phases(phases, comm, disk):
