@@ -101,6 +101,8 @@ class Bandwidth(Recorder):
                 findings += _named(name, recording.findings)
             else:
                 report = judge(ceiling, recording)
+                if name == _MARKERS_OWN and len(self._links) > 1 and not len(recording.transfers):
+                    add_note(report, "Transfers on a link do not count against the marker's limit.")
                 _plot(self._item, name, ceiling, recording.transfers, report)
                 findings += _named(name, report.findings)
         if shares:

@@ -54,6 +54,9 @@ def test_idle_link(bandwidth):
     bandwidth.record(1, 0, 1)
     bandwidth.link("disk", limit=1)
 
+@limited
+def test_only_a_link(bandwidth): bandwidth.link("disk", limit=1).record(1, 0, 1)
+
 @pytest.mark.bandwidth(limit="10 gb/s")
 def test_ambiguous(): pass
 
@@ -79,6 +82,7 @@ EXPECTED = {
     "test_links[100]": ("passed", ""),
     "test_links[50]": ("failure", "[bandwidth-ceiling] link 'disk': 1 transfer"),
     "test_idle_link": ("failure", "[nothing-checked] link 'disk'"),
+    "test_only_a_link": ("failure", "do not count against the marker's limit"),
     "test_ambiguous": ("error", "could mean bits or bytes"),
     "test_misspelt": ("error", "did you mean 'limit'"),
     "test_no_limit": ("error", "needs a limit"),
