@@ -248,6 +248,8 @@ def judge(
     if recording.left_out:
         left_out = plural(recording.left_out, "transfer")
         add_note(report, f"Left out: {left_out} still open, cancelled or ended by an exception.")
+        if report.findings and report.findings[-1].rule == "bandwidth-floor":
+            add_note(report, "Any share of the link that those took is missing from this rate.")
     report.findings += recording.findings
     return report
 

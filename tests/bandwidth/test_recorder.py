@@ -86,6 +86,14 @@ def test_keys_records_and_added_transfers_count_together(recorder):
     assert recorder.check().excess_bytes == 200_000
 
 
+def test_a_floor_owns_up_to_the_bytes_that_it_cannot_see():
+    recorder = Recorder(Ceiling(100, floor=90))
+    recorder.record(100, 0, 2)
+    assert "missing from this rate" not in str(recorder.check())
+    recorder.begin("the other half of the link", 1000)
+    assert "missing from this rate" in str(recorder.check())
+
+
 def test_open_cancelled_and_failed_transfers_are_left_out_and_counted(recorder, rules):
     recorder.begin("open", 10**12)
     recorder.begin("cancelled", 10**12)
