@@ -172,51 +172,41 @@ class TestFormat:
         assert shared.endswith(f"{stem}.npy")
 
 
-def test_stored_files_by_rank_and_shared(outcomes, pytester):
+def test_stored_files_by_rank_and_shared(make_project, bare_mpiexec):
     source = """
         import pytest
-        pytestmark = pytest.mark.mpi(n=[1, 2])
+        on_ranks = pytest.mark.mpi(n=[2, 1])
 
+        @on_ranks
         def test_own(buffers, comm):
             buffers.assert_stored([comm.size, comm.rank], "u")
 
+        @on_ranks
         @pytest.mark.parametrize("case", ["x"])
         def test_shared(buffers, comm, case):
             buffers.assert_stored(1 + 1e-14 * comm.rank, "u", shared=True, rtol=1e-12)
 
+        @on_ranks
         def test_depends_on_n(buffers, comm):
             buffers.assert_stored(comm.size, "u", shared=True)
+
+        def test_serial(buffers):
+            buffers.assert_stored(1.0, "u")
     """
-    updated = outcomes(source, "--hpc-update-snapshots")
-    assert "gave it different arrays" in updated.pop("test_depends_on_n[n=2]").text
-    assert {outcome.kind for outcome in updated.values()} == {"passed"}
-    files = (path.name.split(".") for path in pytester.path.glob("hpc_snapshots/*/*"))
+    project = make_project({"test_it.py": source})
+    updated = project.run("--hpc-update-snapshots").cases
+    assert "gave it different arrays" in updated.pop("test_depends_on_n[n=1]").text
+    assert {case.outcome for case in updated.values()} == {"passed"}
+    files = (path.name.split(".") for path in project.folder.glob("hpc_snapshots/*/*"))
     assert sorted((parts[0], *parts[3:-1]) for parts in files) == [
         ("test_depends_on_n",),
         ("test_own", "n1-rank0"),
         ("test_own", "n2-rank0"),
         ("test_own", "n2-rank1"),
+        ("test_serial",),
         ("test_shared-x",),
     ]
-    checked = outcomes(source)
-    assert "2  ->  1" in checked.pop("test_depends_on_n[n=1]").text
-    assert {outcome.kind for outcome in checked.values()} == {"passed"}
-
-
-def test_an_unmarked_test_keeps_its_file_under_mpiexec(make_project, bare_mpiexec):
-    source = """
-        import pytest
-
-        @pytest.mark.mpi(n=2)
-        def test_parallel(buffers, comm): buffers.assert_stored(comm.rank, "a")
-
-        def test_serial(buffers): buffers.assert_stored(1.0, "a")
-    """
-    project = make_project({"test_it.py": source})
-    assert project.run("--hpc-update-snapshots", **bare_mpiexec(2)).code == 0
-    files = sorted(path.name.split(".") for path in project.folder.rglob("*.npy"))
-    assert [(parts[0], *parts[3:-1]) for parts in files] == [
-        ("test_parallel", "n2-rank0"),
-        ("test_parallel", "n2-rank1"),
-        ("test_serial",),
-    ]
+    # Under mpiexec the unmarked test runs on both ranks, and must still find its one file.
+    checked = project.run(**bare_mpiexec(2)).cases
+    assert "1  ->  2" in checked.pop("test_depends_on_n[n=2]").text
+    assert {case.outcome for name, case in checked.items() if "n=1" not in name} == {"passed"}

@@ -3,9 +3,8 @@ import pytest
 from pytest_hpcinvariants.phases import MLPERF_CHECKPOINTING
 
 
-def test_a_phase_spans_all_ranks(run):
-    result = run(
-        """
+def test_a_phase_spans_all_ranks(make_project, bare_mpiexec):
+    source = """
         import time
         import pytest
         from pytest_hpcinvariants.phases import Structure
@@ -48,10 +47,19 @@ def test_a_phase_spans_all_ranks(run):
                 with phases.invocation(read=1): pass
 
         def test_nothing(): pass
-        """
-    )
-    result.assert_outcomes(passed=2, xfailed=1, failed=4)
-    result.stdout.fnmatch_lines(
+    """
+    # Under mpiexec this runs on both ranks too, but as two runs that need not keep in step.
+    unmarked = """
+        from test_it import overtake, rule
+
+        @rule("1 h")
+        def test_serial(phases, comm): overtake(phases, comm)
+    """
+    project = make_project({"test_it.py": source, "test_unmarked.py": unmarked})
+    session = project.run("--color=no", **bare_mpiexec(2))
+    assert session["test_serial"].outcome == "passed"
+    assert "4 failed, 3 passed, 1 xfailed" in session.output
+    pytest.LineMatcher(session.output.splitlines()).fnmatch_lines(
         [
             "*[[]phase-overlap] invocation 2 started * before invocation 1 ended*",
             "*Rank 1 was the last to end the one, and rank 0 the first to start the next.",
@@ -59,32 +67,9 @@ def test_a_phase_spans_all_ranks(run):
             "*[[]phase-structure] the ranks made different invocations",
             "*rank 1: write=1",
             "*[[]nothing-checked] the test is marked phases, but timed no invocation*",
-            "invocations checked: 12",
+            "invocations checked: 16",
         ]
     )
-
-
-def test_under_mpiexec_only_a_marked_test_spans_the_ranks(make_project, bare_mpiexec):
-    source = """
-        import time
-        import pytest
-        from mpi4py.MPI import COMM_WORLD as world
-        from pytest_hpcinvariants.phases import Structure
-
-        pytestmark = pytest.mark.phases(Structure([{"write": 1}, {"read": 1}]))
-
-        def test_serial(phases):
-            with phases.invocation(write=1):
-                if world.rank == 1: world.Barrier(); time.sleep(0.001)
-            with phases.invocation(read=1):
-                if world.rank == 0: world.Barrier()
-
-        @pytest.mark.mpi(n=2)
-        def test_parallel(phases): test_serial(phases)
-    """
-    session = make_project({"test_it.py": source}).run(**bare_mpiexec(2))
-    assert session.outcomes == {"test_serial": "passed", "test_parallel": "failed"}
-    assert "[phase-overlap]" in session["test_parallel"].text
 
 
 @pytest.mark.mpi(n=2, timeout=60)
