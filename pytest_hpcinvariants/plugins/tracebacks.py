@@ -13,25 +13,33 @@ from pytest_hpcinvariants.findings import is_our_file, is_runner_file
 
 def hide_our_frames(item: pytest.Item, error: BaseException, report: pytest.TestReport) -> None:
     """Render the failure again if pytest's rendering would show frames of ours."""
-    if not _users_part(error):
-        entries = _entries(error)
-        if entries and is_our_file(_file(entries[-1])):
-            report.longrepr = _message_only(item, error)
-    elif sum(map(_strip, _chain(error))):
-        report.longrepr = item.repr_failure(pytest.ExceptionInfo.from_exception(error))
+    entries = _entries(error)
+    if entries and is_our_file(_file(entries[-1])) and not _users_part(error):
+        report.longrepr = _message_only(item, error)
+    elif any(_would_show_ours(item, each) for each in _chain(error)):
+        for each in _chain(error):
+            _strip(each)
+        excinfo = pytest.ExceptionInfo.from_exception(error)
+        if report.when == "call":
+            report.longrepr = item.repr_failure(excinfo)
+        else:  # as in pytest, an item's own rendering is only for its call
+            style = item.config.getoption("tbstyle", "auto")
+            report.longrepr = pytest.Item.repr_failure(item, excinfo, style)
 
 
-def _strip(error: BaseException) -> bool:
-    """Drop our frames from the error's traceback, and say whether pytest would show any."""
-    entries = _users_part(error)
-    kept = [entry for entry in entries if not is_our_file(_file(entry))]
-    if len(kept) == len(entries):
-        return False
+def _would_show_ours(item: pytest.Item, error: BaseException) -> bool:
+    # Pytest starts at the test's file. Without a frame there, our hook wrappers show too.
+    files = [_file(entry) for entry in _entries(error)]
+    start = files.index(str(item.path)) if str(item.path) in files else 0
+    return any(map(is_our_file, files[start:]))
+
+
+def _strip(error: BaseException) -> None:
+    kept = [entry for entry in _entries(error) if not is_our_file(_file(entry))]
     traceback = None
     for entry in reversed(kept):
         traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     error.__traceback__ = traceback
-    return True
 
 
 def _message_only(item: pytest.Item, error: BaseException) -> Any:

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 CONFTEST = """
@@ -73,3 +75,33 @@ def test_a_misspelt_rule_is_refused(run):
     result = run(BROKEN, "--hpc-ignore=paddin")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines(["*no rule 'paddin' (did you mean 'padding'?)"])
+
+
+@pytest.mark.parametrize("style", ["auto", "short", "line"])
+def test_failures_that_are_not_ours_look_as_they_do_without_us(run, pytester, style):
+    pytester.makeconftest("""
+        import pytest
+
+        @pytest.fixture
+        def broken():
+            try: {}["key"]
+            except KeyError as error: raise OSError("in a conftest") from error
+    """)
+    pytester.makepyfile("""
+        import unittest, pytest
+
+        def test_fixture(broken): pass
+        def test_missing(no_such_fixture): pass
+        def test_plain(): assert 1 == 2
+        def test_untraced(): pytest.fail("no traceback", pytrace=False)
+        def test_generator(request): request.addfinalizer(int.__new__)
+
+        class Case(unittest.TestCase):
+            def test_case(self): self.assertEqual(1, 2)
+    """)
+
+    def failures(*arguments):
+        text = run(None, "-q", f"--tb={style}", *arguments).stdout.str()
+        return re.sub(r"0x\w+|available fixtures.*|in \d+\.\d+s.*", "", text)
+
+    assert failures() == failures("-p", "no:hpcinvariants")
