@@ -145,7 +145,7 @@ def _dispose(session: Session, operation: Operation, request: MPI.Request, endin
     if operation.receive is not None and not operation.is_ready():
         request.Cancel()
     elif operation.meeting is not None:
-        ending.is_dirty |= session.has_failed and not operation.is_ready()
+        ending.is_dirty |= session.has_failed
     operation.let_go()
     if not operation.is_ready():
         keep_until_done(request)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from pytest_hpcinvariants.findings import Finding, is_ignored
+from pytest_hpcinvariants.sanitizer.model.channel import sends_are_done
 from pytest_hpcinvariants.sanitizer.model.operations import Operation
 from pytest_hpcinvariants.sanitizer.model.records import Blocked, Call, Need, Stall
 from pytest_hpcinvariants.sanitizer.model.stalls import StallBoard, Stalls, other_threads_are_idle
@@ -28,8 +29,10 @@ if TYPE_CHECKING:
 #: A held send is let go after this long, since its receiver may be where we cannot see it.
 PATIENCE_SECONDS = 3.0
 _TIMES_PATIENT = 3
+_SPIN_SECONDS = 1e-4
 _QUIET_SECONDS = 0.05
 _TICK_SECONDS = 0.01
+_IDLE_FACTOR = 4
 _NAP_SECONDS = 1e-4
 _POLLS_A_NAP = 16
 _MAX_UNRECEIVED_SHOWN = 3
@@ -55,11 +58,14 @@ class Waiting:
         self._board = StallBoard(session.channel, deadlock.stuck_among, self._on_deadlock)
         self._waits: dict[int, _Wait] = {}
         self._patience_left = _TIMES_PATIENT
+        self._awaits_released = False
         #: By sender and serial: messages let go in a deadlock, and the finding if they caused it.
         self.released: dict[tuple[int, int], Finding | None] = {}
 
     def holds_sends(self) -> bool:
-        is_on = self._patience_left > 0 and not is_ignored("deadlock")
+        # Or a loop of unreceived messages would be found to be a deadlock again and again.
+        self._awaits_released = self._awaits_released and not sends_are_done()
+        is_on = self._patience_left > 0 and not (self._awaits_released or is_ignored("deadlock"))
         return is_on and self._session.owner is None and not self._session.has_failed
 
     def until(
@@ -74,12 +80,13 @@ class Waiting:
 
         A need of None is one that we cannot judge.
         """
-        lock, quiet_until = self._session.lock, _now() + _QUIET_SECONDS
-        while _now() < quiet_until:
+        lock, start = self._session.lock, _now()
+        while (waited := _now() - start) < _QUIET_SECONDS:
             with lock:
                 if poll():
                     return
-            os.sched_yield()
+            if waited > _SPIN_SECONDS:
+                os.sched_yield()  # ranks often outnumber cores
         wait = _Wait(call, needs, needs_all)
         with lock:
             self._waits[threading.get_ident()] = wait
@@ -90,6 +97,7 @@ class Waiting:
                 self._waits.pop(threading.get_ident(), None)
                 if call is not None and not self._session.is_closed:
                     self._board.publish(None)
+                    self._session.channel.drain()  # a verdict may be what ended the wait
 
     def _wait_long(
         self, wait: _Wait, poll: Callable[[], object], operations: Sequence[Operation]
@@ -101,13 +109,14 @@ class Waiting:
                 session.found(wait.deadlock)
                 if wait.deadlock is None and poll():
                     return
-                if _now() >= next_tick and not session.is_closed:
-                    if _now() > give_up and any(each.is_held for each in operations):
+                if (now := _now()) >= next_tick and not session.is_closed:
+                    if now > give_up and any(each.is_held for each in operations):
                         self._patience_left -= 1
                         for operation in operations:
                             operation.let_go()
                     self._tick(wait)
-                    next_tick = _now() + _TICK_SECONDS
+                    # With thousands of requests a tick is slow, and must not crowd out progress.
+                    next_tick = now + max(_TICK_SECONDS, _IDLE_FACTOR * (_now() - now))
             if session.findings and wait.call is not None and not session.is_closed:
                 session.raise_findings()
             if polls % _POLLS_A_NAP == 0:
@@ -137,9 +146,10 @@ class Waiting:
                     return None
                 blocked.append(Blocked(wait.call, known, wait.needs_all))
         pending = list(filter(None, map(Operation.need, session.in_flight.operations)))
+        sends = [need.envelope for need in pending if need.kind == "send"]
         return Stall(
             tuple(blocked),
-            frozenset(need.envelope for need in pending if need.kind == "send"),
+            frozenset([*sends, *((key, peer, None) for key, peer, _ in sends)]),
             frozenset(need.envelope for need in pending if need.kind == "receive"),
             dict(session.meetings.entered),
             tuple(itertools.islice(session.matcher.unpaired(), _MAX_UNRECEIVED_SHOWN)),
@@ -149,7 +159,7 @@ class Waiting:
     def _on_deadlock(self, stuck: Stalls) -> None:
         session, finding = self._session, deadlock.deadlock(stuck)
         if held := deadlock.held_sends(stuck):
-            self._patience_left = 0
+            self._awaits_released = True
             self.released |= {
                 send: finding if on_cycle else None for send, on_cycle in held.items()
             }

@@ -60,7 +60,9 @@ class Send:
     def start(self, session: Session, call: Call, mode: str, watched: bool) -> Operation:
         """`mode` is a key of `_NONBLOCKING`."""
         is_small = self.payload is not None and self.payload.nbytes() <= _MAX_HELD_BYTES
-        is_held = mode == "send" and is_small and session.waiting.holds_sends() and self.detach()
+        with session.lock:
+            is_held = mode == "send" and is_small and session.waiting.holds_sends()
+        is_held = is_held and self.detach()
         method = getattr(self.comm.comm, "Issend" if is_held else _NONBLOCKING[mode])
         _, peer, tag = self.envelope
         dest = self.comm.rank_of[peer]

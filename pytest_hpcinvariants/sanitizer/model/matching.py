@@ -17,7 +17,14 @@ from mpi4py import MPI
 
 from pytest_hpcinvariants.sanitizer.model.channel import Channel
 from pytest_hpcinvariants.sanitizer.model.communicators import Communicator
-from pytest_hpcinvariants.sanitizer.model.records import Call, Envelope, Payload, Sent, accepts
+from pytest_hpcinvariants.sanitizer.model.records import (
+    Call,
+    Envelope,
+    Payload,
+    Sent,
+    accepts,
+    patterns_for,
+)
 
 
 class Receive:
@@ -87,16 +94,19 @@ class Matcher:
         if len(self._streams[envelope].notes) < len(self._streams[envelope].receives):
             self._channel.drain()
         self.withdraw(receive)
+        if envelope in self._held_up:
+            self._pair(envelope)
 
     def withdraw(self, receive: Receive, may_have_matched: bool = False) -> None:
         posted = self._posted[receive.envelope]
+        was_first = next(iter(posted)) == receive.serial
         del posted[receive.serial]
         if not posted:
             del self._posted[receive.envelope]
         if may_have_matched:
             for envelope, stream in self._streams.items():
                 stream.in_step &= not accepts(receive.envelope, envelope)
-        if None in receive.envelope:
+        if was_first and None in receive.envelope:
             for envelope in [each for each in self._held_up if accepts(receive.envelope, each)]:
                 self._pair(envelope)
         elif receive.envelope in self._held_up:
@@ -144,8 +154,7 @@ class Matcher:
         """False while an earlier receive, not yet complete, may have taken a message."""
         if not self._posted:
             return True
-        key, source, tag = envelope
-        for pattern in (envelope, (key, None, tag), (key, source, None), (key, None, None)):
+        for pattern in patterns_for(envelope):
             if pattern in self._posted and next(iter(self._posted[pattern])) < serial:
                 return False
         return True

@@ -94,6 +94,7 @@ class Stall(NamedTuple):
     """A rank that can do nothing by itself. With no blocked thread it has finished the test."""
 
     blocked: tuple[Blocked, ...]
+    #: Each is here twice: with its tag, and with None.
     sends: frozenset[Envelope]
     receives: frozenset[Envelope]
     collectives: dict[int, int]
@@ -109,6 +110,11 @@ class Access(NamedTuple):
     spans: list[tuple[int, int]]
 
 
+def patterns_for(envelope: Envelope) -> tuple[Envelope, ...]:
+    """What a receive may be posted with, to take a message from `envelope`'s rank."""
+    key, source, tag = envelope
+    return envelope, (key, None, tag), (key, source, None), (key, None, None)
+
+
 def accepts(pattern: Envelope, envelope: Envelope) -> bool:
-    """Whether a receive posted with `pattern` can take a message from `envelope`'s rank."""
-    return all(wanted in (None, given) for wanted, given in zip(pattern, envelope, strict=True))
+    return pattern in patterns_for(envelope)

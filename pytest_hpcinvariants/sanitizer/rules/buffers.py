@@ -12,7 +12,13 @@ from pytest_hpcinvariants.units import format_size
 if TYPE_CHECKING:
     from pytest_hpcinvariants.sanitizer.model.regions import Region
 
-_PARTS_OF_COMPLEX = {"complex64": "float32", "complex128": "float64", "complex256": "float128"}
+# A complex number is two reals, and few MPI libraries have a type for float16.
+_STAND_INS = {
+    "complex64": "float32",
+    "complex128": "float64",
+    "complex256": "float128",
+    "float16": "int16",
+}
 
 
 def out_of_bounds(call: Call, region: Region) -> Finding | None:
@@ -94,8 +100,8 @@ def changed_in_flight(start: Call, end: Call, region: Region, position: int) -> 
 
 
 def _stored_as(element: str) -> str:
-    """Signedness does not move a bit, and a complex number is two reals."""
-    return _PARTS_OF_COMPLEX.get(element, element).removeprefix("u")
+    """Signedness does not move a bit."""
+    return _STAND_INS.get(element, element).removeprefix("u")
 
 
 def _array(region: Region) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from pytest_hpcinvariants.findings import Finding, format_ranks
-from pytest_hpcinvariants.sanitizer.model.records import Blocked, Call, Need, Stall, accepts
+from pytest_hpcinvariants.sanitizer.model.records import Blocked, Call, Need, Stall, patterns_for
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
 
 Stalls = Mapping[int, Stall]
@@ -93,11 +93,8 @@ def _is_under_way(need: Need, peer: int, stall: Stall) -> bool:
     """A long message can take any time, though both ends have made their calls."""
     (key, _, tag), rank = need.envelope, need.call.rank
     if need.kind == "send":
-        return any(accepts(pattern, (key, rank, tag)) for pattern in stall.receives)
-    return need.kind == "receive" and any(
-        to == rank and accepts(need.envelope, (on, peer, sent_tag))
-        for on, to, sent_tag in stall.sends
-    )
+        return not stall.receives.isdisjoint(patterns_for((key, rank, tag)))
+    return need.kind == "receive" and (key, rank, tag) in stall.sends
 
 
 def _absent(need: Need, stalls: Stalls) -> list[int]:

@@ -29,6 +29,16 @@ def test_both_send_first(comm, bug, method):
     early.Wait() if early else comm.Recv(into, other)
 
 
+@finds("deadlock", "Send waits for rank 1 to receive", "Barrier waits for rank 0")
+def test_a_send_that_must_cross_a_barrier(comm, bug):
+    request = (comm.Send if bug else comm.Isend)(np.ones(4), 1) if comm.rank == 0 else None
+    comm.Barrier()
+    if comm.rank == 1:
+        comm.Recv(np.empty(4))
+    elif request:
+        request.Wait()
+
+
 @finds("deadlock", "No rank can go on")
 def test_both_send_first_synchronously(comm, bug):
     other = 1 - comm.rank

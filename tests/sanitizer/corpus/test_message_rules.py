@@ -229,13 +229,14 @@ def test_never_received(comm, bug):
         comm.recv()
 
 
-@finds("unreceived-message", "from Dup at", "2 float64")
+@finds("unreceived-message", "100 messages", "from Dup at", "2 float64")
 def test_never_received_though_the_ranks_meet(comm, bug):
-    if comm.rank == 0:
-        comm.Send(np.ones(2), 1)
-    elif not bug:
-        comm.Recv(np.empty(2))
-    comm.Barrier()
+    for _ in range(100):
+        if comm.rank == 0:
+            comm.Send(np.ones(2), 1)
+        elif not bug:
+            comm.Recv(np.empty(2))
+        comm.Barrier()
 
 
 @finds("unreceived-message", "second")
