@@ -44,12 +44,18 @@ def describe_deaths(ends: Mapping[int, Message], launcher_output: str) -> str:
             "The launcher ended the job. The usual causes are MPI_Abort or a fatal MPI error in "
             "compiled code, a lost host, or the scheduler." + launcher_says
         )
-    groups = group_ranks((rank, _death(end)) for rank, end in own.items())
-    paragraphs = []
+    # An MPI library that loses a peer exits with a plain code, and its keeper may be quicker.
+    in_order = sorted(
+        own,
+        key=lambda rank: last_words(own[rank]["stack"]) is None and (own[rank]["code"] or 0) > 0,
+    )
+    groups = group_ranks((rank, _death(own[rank])) for rank in in_order)
+    paragraphs: list[str] = []
     for text, ranks in list(groups.items())[:MAX_GROUPS]:
         first = own[ranks[0]]
         output = quote_output(f"Last output of rank {ranks[0]}", first["stdout"] + first["stderr"])
-        paragraphs.append(f"{format_ranks(ranks)} {text}{output}")
+        lead = "Perhaps as a result, " if paragraphs else ""
+        paragraphs.append(f"{lead}{format_ranks(ranks)} {text}{output}")
     return "\n\n".join(paragraphs + _remainder(groups, "ended in other ways")) + (
         launcher_says if "MPI_ABORT" in launcher_says else ""
     )

@@ -85,8 +85,12 @@ class Checks:
         for finding in report.findings:
             if finding.severity == "warning" and not is_ignored(finding.rule):
                 self._findings.append(finding)
-                line = (self._item.location[1] or 0) + 1
-                warnings.warn_explicit(str(finding), InvariantWarning, str(self._item.path), line)
+                place = str(self._item.path), (self._item.location[1] or 0) + 1
+                try:
+                    warnings.warn_explicit(str(finding), InvariantWarning, *place)
+                except InvariantWarning:  # under -W error, it must not hide the errors
+                    if all(f.severity != "error" or is_ignored(f.rule) for f in report.findings):
+                        raise
         report.raise_for_errors()
 
     def run_pending(self) -> None:

@@ -102,7 +102,7 @@ def test_ranks_on_two_hosts_with_no_shared_temporary_folder(make_project, cluste
     }
     assert "--basetemp=DIR on a shared file system" in session["test_folder"].text
     assert session["test_remote_crash"].text.startswith("rank 3 died of SIGSEGV")
-    assert "ranks 0-2 stood at" in session["test_remote_crash"].text
+    assert "ctypes.string_at(0)" in session["test_remote_crash"].text
 
     assert project.run(*arguments, "-k", "test_folder", **options).code == 0
 

@@ -2,7 +2,7 @@ import faulthandler
 
 import pytest
 
-from pytest_hpcinvariants.mpi.diagnosis import describe_positions
+from pytest_hpcinvariants.mpi.diagnosis import describe_deaths, describe_positions
 from pytest_hpcinvariants.mpi.pool import Attempt, Record
 from pytest_hpcinvariants.mpi.stacks import format_stack
 from pytest_hpcinvariants.plugins.mpi.verdict import Verdict
@@ -25,6 +25,16 @@ def test_a_stack_shows_source_lines_of_files_with_any_name(tmp_path):
 def stuck_at(line):
     dump = f'Thread 0x1 (most recent call first):\n  File "solver.py", line {line} in step\n'
     return {"phase": "call", "stack": dump}
+
+
+def test_the_cause_of_several_deaths_comes_first():
+    def end(code, by_launcher=False):
+        traces = {"phase": "call", "stack": "", "stdout": "", "stderr": ""}
+        return {"code": code, "by_launcher": by_launcher, **traces}
+
+    text = describe_deaths({0: end(14), 3: end(-11), 1: end(-9, by_launcher=True)}, "")
+    assert text.startswith("rank 3 died of SIGSEGV")
+    assert text.endswith("Perhaps as a result, rank 0 exited with code 14.")
 
 
 def test_the_odd_rank_is_shown_however_many_groups_there_are():

@@ -105,3 +105,13 @@ def test_failures_that_are_not_ours_look_as_they_do_without_us(run, pytester, st
         return re.sub(r"0x\w+|available fixtures.*|in \d+\.\d+s.*", "", text)
 
     assert failures() == failures("-p", "no:hpcinvariants")
+
+
+def test_a_warning_made_an_error_fails_alone_but_hides_no_error(run):
+    source = """
+        def test_alone(ends_with): ends_with("warning")
+        def test_both(ends_with): ends_with("warning"); ends_with("error")
+    """
+    result = run(source, "-W", "error")
+    result.assert_outcomes(failed=2)
+    result.stdout.fnmatch_lines(["findings: 3 [[]padding]"])

@@ -85,6 +85,14 @@ def select(config: pytest.Config, items: list[pytest.Item]) -> None:
                 item.add_marker(pytest.mark.skip(reason="--only-mpi was given"))
 
 
+def expects_ranks(item: pytest.Item) -> bool:
+    """True for an unmarked test that pytest-mpi would have served under `mpiexec`."""
+    if item.config.pluginmanager.get_plugin("pytest_mpi") is not None:
+        return False
+    markers = map(item.get_closest_marker, ["mpi_skip", "mpi_break", "mpi_xfail"])
+    return any(markers) or "mpi_tmp_path" in getattr(item, "fixturenames", ())
+
+
 def apply_on_rank(item: pytest.Item) -> None:
     if item.get_closest_marker("mpi_skip") or item.get_closest_marker("mpi_break"):
         item.add_marker(pytest.mark.skip(reason="marked mpi_skip"))

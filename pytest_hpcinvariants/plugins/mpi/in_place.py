@@ -15,7 +15,8 @@ from typing import IO
 import pytest
 
 from pytest_hpcinvariants.mpi.placement import placement
-from pytest_hpcinvariants.plugins.mpi import marker, pytest_private
+from pytest_hpcinvariants.plugins.mpi import compat, marker, pytest_private
+from pytest_hpcinvariants.plugins.mpi.catalogue import COLLECTED
 
 
 class InPlace:
@@ -45,7 +46,10 @@ class InPlace:
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         try:
             result = yield
-            self._is_used = any(map(marker.is_marked, getattr(session, "items", ())))
+            self._is_used = any(
+                marker.is_marked(item) or compat.expects_ranks(item)
+                for item in self._config.stash.get(COLLECTED, [])
+            )
         finally:
             if not self._is_used:
                 self._release_output()

@@ -80,6 +80,18 @@ def test_a_run_without_our_markers_is_left_alone(make_project, bare_mpiexec):
     assert session.output.count("test session starts") == session.output.count("1 passed") == 2
 
 
+def test_a_pytest_mpi_suite_needs_no_mpi_marker(make_project, bare_mpiexec):
+    source = """
+        import pytest
+        @pytest.mark.mpi_skip
+        def test_serial_only(): assert False
+        def test_folder(mpi_tmpdir): assert mpi_tmpdir.isdir()
+    """
+    session = make_project({"test_it.py": source}).run("--with-mpi", **bare_mpiexec(2))
+    assert session.outcomes == {"test_serial_only": "skipped", "test_folder": "passed"}
+    assert session.code == 0
+
+
 def test_under_pdb_each_rank_keeps_its_own_terminal(make_project, bare_mpiexec):
     session = make_project({"test_it.py": SUITE}).run("--pdb", "-k", "sized", **bare_mpiexec(2))
     assert session.code == 0
