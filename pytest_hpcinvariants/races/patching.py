@@ -34,7 +34,7 @@ class Patches(contextlib.ExitStack):
         setattr(owner, name, value)
 
     def swap_everywhere(self, swaps: list[Swap]) -> None:
-        """Rebind globals, class attributes, default arguments and closures.
+        """Rebind globals, attributes, default arguments and closures.
 
         That reaches `from time import monotonic`, `def __init__(self, clock=time.monotonic)`
         and a dataclass's `field(default_factory=threading.Lock)`.
@@ -53,7 +53,7 @@ def _holders(swaps: list[Swap]) -> list[Any]:
     holders: list[Any] = []
     owned: list[object] = []
     for referrer in gc.get_referrers(*[swap.old for swap in swaps]):
-        if type(referrer) is CellType:
+        if type(referrer) in (CellType, staticmethod):
             holders.append(referrer)
         elif type(referrer) is tuple and referrer[-1] is not object:
             owned.append(referrer)
@@ -63,18 +63,24 @@ def _holders(swaps: list[Swap]) -> list[Any]:
                 owned.append(referrer)
             elif str(referrer.get("__name__")).partition(".")[0] not in _LEFT_ALONE:
                 holders.append(referrer)
+        elif type(referrer).__dictoffset__ and not issubclass(type(referrer), type):
+            # From Python 3.11, an instance has no dict until it is asked for one.
+            with contextlib.suppress(AttributeError):
+                holders.append(object.__getattribute__(referrer, "__dict__"))
     owners = gc.get_referrers(*owned) if owned else []
     return holders + [o for o in owners if issubclass(type(o), FunctionType | type)]
 
 
 def _rebind(holders: Iterable[Any], swaps: list[Swap]) -> None:
-    new = {id(swap.old): swap.new for swap in swaps}
+    new: dict[int, Any] = {id(swap.old): swap.new for swap in swaps}
     for holder in holders:
         if type(holder) is dict:
             holder.update({k: new[id(v)] for k, v in list(holder.items()) if id(v) in new})
         elif type(holder) is CellType:
             with contextlib.suppress(ValueError, KeyError):
                 holder.cell_contents = new[id(holder.cell_contents)]
+        elif type(holder) is staticmethod:
+            staticmethod.__init__(holder, new.get(id(holder.__func__), holder.__func__))
         elif type(holder) is FunctionType:
             if holder.__defaults__:
                 holder.__defaults__ = tuple(new.get(id(v), v) for v in holder.__defaults__)

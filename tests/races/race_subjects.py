@@ -100,3 +100,10 @@ async def receive_with_call_later(future):
         raise asyncio.TimeoutError from None
     finally:
         timer.cancel()
+
+
+class Stopwatch:
+    wall = staticmethod(time.time)
+
+    def __init__(self):
+        self.clock = monotonic

@@ -260,6 +260,18 @@ def test_names_bound_early_are_patched_and_everything_is_put_back(explore, subje
     assert type(subjects.BoundEarly().lock) is type(threading.Lock())
 
 
+def test_a_clock_held_by_an_older_object_or_a_staticmethod(explore, subjects):
+    watch = subjects.Stopwatch()
+
+    def test():
+        before = watch.clock(), watch.wall()
+        subjects.call(time.sleep, 3600)
+        assert (watch.clock() - before[0], watch.wall() - before[1]) == pytest.approx((3600, 3600))
+
+    assert explore(test).rule is None
+    assert (watch.clock, watch.wall) == (time.monotonic, time.time)
+
+
 def test_a_module_first_imported_in_a_schedule(explore, tmp_path, monkeypatch):
     source = "import threading\nfrom time import sleep\nlock = threading.Lock()\nwith lock: pass"
     (tmp_path / "imported_late.py").write_text(source)
