@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import asyncio
 import functools
 import inspect
 import math
@@ -64,6 +65,8 @@ class _Clock:
 
 def _times_a_guard(me: Actor, caller: FrameType) -> bool:
     """An injected jump must not use up a guard, nor the test's own `wait_until` loop."""
+    if caller.f_code is asyncio.BaseEventLoop.time.__code__ and caller.f_back is not None:
+        caller = caller.f_back
     timing = caller.f_globals.get("__name__") in _TIMED_WAITS or (
         me.record.sources[caller.f_code.co_filename] == "test" and _polls(caller.f_code)
     )

@@ -132,3 +132,19 @@ def test_a_real_socket_is_outside_our_control(explore_async):
         outcome = explore_async(test)
     assert outcome.rule == "uncontrolled"
     assert "real socket" in outcome.message
+
+
+def test_a_jump_does_not_use_up_a_polling_loop_on_the_loops_clock(explore_async, subjects):
+    async def test():
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        receiver = asyncio.create_task(subjects.acall(asyncio.wait, [future], timeout=30))
+        loop.call_later(0.2, future.set_result, "item")
+        end = loop.time() + 1
+        while not receiver.done():
+            assert loop.time() < end
+            await asyncio.sleep(0.15)
+
+    outcome = explore_async(test, schedules=10)
+    assert outcome.rule is None
+    assert outcome.injected
