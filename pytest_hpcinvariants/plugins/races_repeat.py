@@ -22,6 +22,7 @@ class Repeater:
         self._item: Any = item
         self._state: Any = item.session._setupstate
         self._stash: dict[Any, Any] = {}
+        self._properties = 0
         self._tmp_path: Path | None = None
 
     def fixture_functions(self) -> list[Callable[..., object]]:
@@ -51,6 +52,7 @@ class Repeater:
         """Keep the finalizers of the real setup phase for the real teardown phase."""
         checks_for(self._item)  # Its figures add up over the runs.
         self._stash = dict(self._item.stash._storage)
+        self._properties = len(self._item.user_properties)
         finalizers = self._state.stack.pop(self._item)
         self._item.config.pluginmanager.register(self)
         try:
@@ -95,10 +97,11 @@ class Repeater:
             raise errors[0]
 
     def _forget_last_run(self) -> None:
-        """Only the last schedule's output, log and temporary folder are worth keeping."""
+        """Only the last schedule's output, log, properties and temporary folder are kept."""
         item, plugins = self._item, self._item.config.pluginmanager
         # Fixtures keep state there, and the teardown of `tmp_path` removes an entry that it needs.
         item.stash._storage = dict(self._stash)
+        del item.user_properties[self._properties :]
         if item.cls is not None:
             vars(item).pop("_instance", None)
             item._obj = None

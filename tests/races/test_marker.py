@@ -96,7 +96,9 @@ def worker(request):
     events.append("down")
 
 @pytest.mark.deadline_race(schedules=10)
-def test_fixtures(worker, deadline_race, tmp_path, monkeypatch, caplog, capsys):
+def test_fixtures(worker, deadline_race, tmp_path, monkeypatch, caplog, capsys, request):
+    assert not request.node.user_properties
+    request.getfixturevalue("record_property")("size", 1)
     assert not worker and not list(tmp_path.iterdir()) and not caplog.records
     worker.append((tmp_path / "file").touch())
     monkeypatch.setattr(time, "sleep", time.sleep)
