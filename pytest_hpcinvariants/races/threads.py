@@ -29,7 +29,7 @@ _real_set_exception = concurrent.futures.Future.set_exception
 _STEPS_TO_START = 5
 _SERIAL = "_hpc_serial"
 # The counter in a default name goes on from one schedule to the next.
-_DEFAULT_NAME = re.compile(r"Thread-\d+ \((.*)\)|(Thread|ThreadPoolExecutor)-\d+(?:_\d+)?")
+_DEFAULT_NAME = re.compile(r"Thread-\d+(?: \((.*)\))?|(ThreadPoolExecutor)-\d+_\d+")
 
 
 def install(patches: Patches) -> None:
@@ -58,9 +58,7 @@ def _start(thread: threading.Thread) -> None:
     if me.doomed:
         raise Abort
     scheduler = me.scheduler
-    default = _DEFAULT_NAME.fullmatch(thread.name)
-    name = (default[1] or default[2]) if default else thread.name
-    actor = Actor(scheduler, thread, name, me.where().overridden())
+    actor = Actor(scheduler, thread, _name(thread), me.where().overridden())
     daemon = thread.daemon
     # A pool's idle workers are told to stop only when the interpreter exits.
     actor.must_finish = not daemon and not _called_by_pool()
@@ -79,6 +77,12 @@ def _start(thread: threading.Thread) -> None:
     me.log("starts", f" {actor.name}")
     scheduler.count_step(_STEPS_TO_START)
     return me.pause(turn="offers")
+
+
+def _name(thread: threading.Thread) -> str:
+    """Its own, or else that of its target, its pool or its class."""
+    default = _DEFAULT_NAME.fullmatch(thread.name)
+    return (default[1] or default[2] or type(thread).__name__) if default else thread.name
 
 
 def _run(actor: Actor, run: Callable[[], None], own_run: object) -> None:

@@ -318,3 +318,7 @@ def test_a_spinning_thread_lets_others_and_time_go_on(explore, subjects, spin):
         subjects.poll(flag.is_set, 30)
 
     assert explore(test, schedules=5).rule is None
+
+
+def test_a_thread_with_no_name_or_target_is_named_by_its_class(explore, subjects):
+    assert "Raised in Timer at" in explore(lambda: subjects.expire_later(1, lambda: 1 / 0)).message
