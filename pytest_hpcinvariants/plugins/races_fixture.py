@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -23,7 +22,6 @@ class DeadlineRace:
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
         self._actor = current()
-        self._programs = itertools.count()
 
     @property
     def injected(self) -> list[InjectedDeadline]:
@@ -59,7 +57,7 @@ class DeadlineRace:
             misuse(self._item, "deadline_race.native runs its own search: remove the marker")
         from pytest_hpcinvariants.plugins.races_native import race_program
 
-        race_program(self._item, next(self._programs), argv, cwd, env, timeout, strict, runs)
+        race_program(self._item, argv, cwd, env, timeout, strict, runs)
 
     def _record(self, feature: str) -> Record:
         if self._actor is None:

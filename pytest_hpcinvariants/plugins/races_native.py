@@ -19,11 +19,11 @@ from pytest_hpcinvariants.units import Quantity, parse_duration, plural
 PathLike = str | os.PathLike[str]
 
 _MAX_NOTES = 5
+_CALLS = pytest.StashKey[int]()
 
 
 def race_program(
     item: pytest.Item,
-    number: int,
     argv: Sequence[PathLike],
     cwd: PathLike | None,
     env: Mapping[str, object] | None,
@@ -31,7 +31,6 @@ def race_program(
     strict: bool,
     runs: int,
 ) -> None:
-    """`number` counts the test's calls, from 0, so that a token can name one."""
     try:
         words, seconds = _words(argv), parse_duration(timeout, "timeout")
         if not seconds:
@@ -42,7 +41,12 @@ def race_program(
         misuse(item, f"deadline_race.native: {error}")
     token = item.config.stash.get(REPLAY, None)
     wanted = dict(token.plan.departures) if token else {}
+    # The test's calls are counted, so that a token can name one.
+    number = item.stash.get(_CALLS, 0)
+    item.stash[_CALLS] = number + 1
     if wanted and number not in wanted:
+        if number == 0:
+            checks_for(item).at_end(lambda: _check_replayed(item, min(wanted)))
         return
     variables = {name: str(value) for name, value in (env or {}).items()}
     try:
@@ -58,6 +62,16 @@ def race_program(
         findings = trials.findings
         _summarize(item, trials, searched=token is None and Report(findings).ok)
     checks_for(item).enforce(Report(findings))
+
+
+def _check_replayed(item: pytest.Item, number: int) -> Report:
+    if number < item.stash[_CALLS]:
+        return Report()
+    message = (
+        f"the token no longer fits the test: it is for call {number + 1} of deadline_race.native, "
+        "which was not made.\nRun without --hpc-replay to search afresh."
+    )
+    return Report([Finding("nondeterministic", message)])
 
 
 def _words(argv: Sequence[PathLike]) -> list[str]:

@@ -227,3 +227,5 @@ def test_the_summary_strict_misuse_and_replay(run, waits):
     replayed.assert_outcomes(failed=1, deselected=5)
     replayed.stdout.fnmatch_lines(["*wait 3 in timed_out*", "deadlines injected: 1"])
     run(None, flag + "0").stdout.fnmatch_lines(["*no longer fits the program*", "*1 failed*"])
+    no_such_call = run(None, flag.replace("-1.3", "-2.3"))
+    no_such_call.stdout.fnmatch_lines(["*it is for call 3 of deadline_race.native*", "*1 failed*"])
