@@ -321,4 +321,5 @@ def test_a_spinning_thread_lets_others_and_time_go_on(explore, subjects, spin):
 
 
 def test_a_thread_with_no_name_or_target_is_named_by_its_class(explore, subjects):
-    assert "Raised in Timer at" in explore(lambda: subjects.expire_later(1, lambda: 1 / 0)).message
+    outcome = explore(lambda: subjects.expire_later(1, lambda: 1 / 0))
+    assert "Raised in Timer at" in outcome.message
