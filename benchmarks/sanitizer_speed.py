@@ -59,13 +59,13 @@ def calls(comm):
             comm.Send(out, other)
 
     return {
-        "Send, Recv": (ping_pong, 2),
-        "Irecv, Isend, Waitall": (
+        "Send and Recv of 1 KiB": (ping_pong, 2),
+        "Irecv, Isend and Waitall of 1 KiB": (
             lambda: MPI.Request.Waitall([comm.Irecv(into, other), comm.Isend(out, other)]),
             3,
         ),
-        "sendrecv": (lambda: comm.sendrecv(1, other), 1),
-        "Allreduce": (lambda: comm.Allreduce(out, into), 1),
+        "sendrecv of an int": (lambda: comm.sendrecv(1, other), 1),
+        "Allreduce of 1 KiB": (lambda: comm.Allreduce(out, into), 1),
         "Barrier": (lambda: comm.Barrier(), 1),
     }
 
@@ -87,7 +87,7 @@ def test_speed(comm):
     for name, (function, count) in calls(comm).items():
         off, on = best_times(comm, lambda function=function: [function() for _ in range(CALLS)])
         off, on = (seconds / CALLS / count * 1e6 for seconds in (off, on))
-        lines.append(f"{name} (1 KiB): {off:.1f} us a call without, {on - off:.0f} us added")
+        lines.append(f"{name}: {off:.1f} us a call without, {on - off:.0f} us added")
     starts = []
     for _ in range(REPEATS):
         start = time.perf_counter()
