@@ -63,7 +63,7 @@ def simulate(size, keeper_argv):
     for rank, (control, channel) in enumerate(ranks):
         control.receive()
         ready = {"rank": rank, "size": size, "keys": keys, "selected": {}, "sees_folder": True}
-        channel.send({"event": "ready", **ready})
+        channel.send({"event": "ready", "fingerprints": {}, **ready})
     for control, _ in ranks:
         control.receive()
         control.send({"event": "status"})

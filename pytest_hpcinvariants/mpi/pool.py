@@ -24,6 +24,7 @@ from pytest_hpcinvariants.units import format_duration, plural
 GRACE_SECONDS = 2.0
 _DEATH_GRACE_SECONDS = 0.2
 _IMPORT_GRACE_SECONDS = 5.0
+_CHECK_SECONDS = 30.0
 
 OutputSink = Callable[[int, str, str], None]
 
@@ -72,12 +73,11 @@ class Attempt:
             for record in self.records.values()
         )
 
-    def has_failure(self) -> bool:
-        return any(
-            (record.done and record.done["strays"])
-            or any(outcome != "skipped" for _, outcome, _ in record.ending())
-            for record in self.records.values()
-        )
+    def has(self, outcome: str) -> bool:
+        return any(outcome == each[1] for r in self.records.values() for each in r.ending())
+
+    def has_strays(self) -> bool:
+        return any(record.done and record.done["strays"] for record in self.records.values())
 
     def left_pool_clean(self) -> bool:
         first = next(iter(self.records.values())).ending()
@@ -178,7 +178,13 @@ class Pool:
             self._events(0)
         return attempt
 
-    def close(self, seconds: float) -> str | None:
+    def is_in_step(self) -> bool:
+        """For ranks that cannot be replaced: is no part of a collective left over?"""
+        self.job.tell_ranks({"event": "check"})
+        attempt = self.wait(_CHECK_SECONDS)
+        return attempt.left_pool_clean() and not attempt.has("failed")
+
+    def close(self, seconds: float, may_hang: bool = False) -> str | None:
         """Let the ranks exit, and say what went wrong if they did not do so cleanly."""
         self.job.tell_ranks({"event": "stop"})
         deadline = time.monotonic() + seconds
@@ -193,7 +199,7 @@ class Pool:
                         deadline = min(deadline, time.monotonic() + _DEATH_GRACE_SECONDS)
             if bad:
                 return self._describe_deaths(bad)
-            if running:
+            if running and not may_hang:
                 self.job.ask_keepers(stack=True)
                 stuck = {m.rank: m.status or {} for m in self.job.members if m.end is None}
                 return (

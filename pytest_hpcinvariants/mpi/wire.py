@@ -81,7 +81,7 @@ class Connection:
 
 
 def encode(message: Message) -> bytes:
-    payload = json.dumps(message, default=_plain, skipkeys=True).encode()
+    payload = json.dumps(message, default=_plain).encode()
     if len(payload) > MAX_FRAME_BYTES:
         raise ValueError(
             f"a rank's report of {len(payload) >> 20} MiB is over the limit of "

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import itertools
 import os
 import time
 from collections.abc import Callable
@@ -14,6 +16,9 @@ _MAX_STRAYS = 1000
 _EAGER_BYTES = 1024
 _SPINS = 200
 _MAX_NAP_SECONDS = 0.005
+_MAX_ROOTS = 16
+_ODD_NUMBER = 987_654_321
+_checks = itertools.count()
 
 
 def is_running() -> bool:
@@ -46,6 +51,25 @@ def wait_for(request: MPI.Request, give_up: Callable[[], bool] = lambda: False) 
         else:
             time.sleep(min(polls * 1e-7, _MAX_NAP_SECONDS))
     return True
+
+
+def collectives_are_in_step() -> bool:
+    """A collective that only some ranks called may have left data for the next of its kind."""
+    comm, token = MPI.COMM_WORLD, f"in step at check {next(_checks)}"
+    everyone = [token] * comm.size
+    answers = []
+    for root in sorted({*range(min(comm.size, _MAX_ROOTS)), comm.size - 1}):
+        is_root = comm.rank == root
+        count = array.array("q", [0])
+        comm.Reduce(array.array("q", [_ODD_NUMBER]), count, root=root)
+        answers += [
+            comm.bcast(token, root) == token,
+            comm.scatter(everyone, root) == token,
+            comm.gather(token, root) == (everyone if is_root else None),
+            comm.reduce(token, root=root) == (token * comm.size if is_root else None),
+            count[0] == _ODD_NUMBER * comm.size or not is_root,
+        ]
+    return all(answers) and comm.scan(token) == token * (comm.rank + 1)
 
 
 class PrivateWorld:

@@ -8,14 +8,14 @@ in place     one of the processes of `mpiexec -n 4 pytest`
 from __future__ import annotations
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 import pytest
 
 from pytest_hpcinvariants.mpi.placement import RANK_VARIABLE
 from pytest_hpcinvariants.plugins.checks import WORLD
-from pytest_hpcinvariants.plugins.mpi import compat, fixtures, marker, settings
-from pytest_hpcinvariants.plugins.mpi.catalogue import COLLECTED
+from pytest_hpcinvariants.plugins.mpi import compat, fixtures, marker, parameters, settings
+from pytest_hpcinvariants.plugins.mpi.catalogue import COLLECTED, DESELECTED
 from pytest_hpcinvariants.plugins.options import misuse
 
 _ROLE = "hpcinvariants-role"
@@ -45,7 +45,8 @@ def pytest_load_initial_conftests(
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.HELP)
     compat.register_markers(config)
-    if settings.read(config).in_place and not config.pluginmanager.has_plugin(_ROLE):
+    is_free = not config.pluginmanager.has_plugin(_ROLE) and not hasattr(config, "workerinput")
+    if settings.read(config).in_place and is_free:
         from pytest_hpcinvariants.plugins.mpi.in_place import InPlace
 
         config.pluginmanager.register(InPlace(config), _ROLE)
@@ -54,7 +55,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if marker.is_marked(metafunc.definition):
-        marker.order_sets(metafunc.definition)
+        parameters.order_sets(metafunc.definition)
         marker.parametrize(metafunc)
 
 
@@ -75,6 +76,12 @@ def pytest_collection_modifyitems(
     config.stash[COLLECTED] = list(items)
     yield
     compat.select(config, items)
+
+
+def pytest_deselected(items: Sequence[pytest.Item]) -> None:
+    for item in items:
+        if isinstance(item, pytest.Item):  # some plugins pass stand-ins
+            item.config.stash.setdefault(DESELECTED, []).append(item)
 
 
 @pytest.hookimpl(tryfirst=True)

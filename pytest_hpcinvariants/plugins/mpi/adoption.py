@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from mpi4py import MPI
+from mpi4py.run import set_abort_status
 
 from pytest_hpcinvariants.mpi import keeper
 from pytest_hpcinvariants.mpi.bystander import Bystander
@@ -22,16 +23,18 @@ from pytest_hpcinvariants.mpi.listener import Listener
 from pytest_hpcinvariants.mpi.placement import Placement, placement
 from pytest_hpcinvariants.mpi.pool import Attempt, NotEnoughResources, Pool
 from pytest_hpcinvariants.mpi.traces import Traces
+from pytest_hpcinvariants.mpi.world import wait_for
 from pytest_hpcinvariants.plugins.checks import WORLD, World
 from pytest_hpcinvariants.plugins.mpi import compat, marker, pytest_private, settings
 from pytest_hpcinvariants.plugins.mpi.briefing import make_pool_folder, run_seed
 from pytest_hpcinvariants.plugins.mpi.controller import Controller
 from pytest_hpcinvariants.plugins.mpi.fixtures import SHARED_FOLDER
+from pytest_hpcinvariants.plugins.mpi.forked_controller import leave_mpi
 from pytest_hpcinvariants.plugins.mpi.live_output import LiveOutput, wants_live_output
 from pytest_hpcinvariants.plugins.mpi.pools import Problem
 from pytest_hpcinvariants.plugins.mpi.rank import Post, Rank, import_error
 from pytest_hpcinvariants.plugins.options import misuse
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.units import format_duration, plural
 
 _WAIT_SECONDS = 120.0
 
@@ -51,12 +54,14 @@ def adopt(session: pytest.Session, collection_errors: list[pytest.CollectReport]
             "{} {}.{}.{}".format(MPI.get_vendor()[0], *MPI.get_vendor()[1]),
         )
         if _fork() == 0:
+            leave_mpi(config)
             pool = AdoptedPool(session, Job(job_size, listener, None), library)
             config.pluginmanager.register(pool)
             config.pluginmanager.register(Controller(session, pool))
             return
         listener.disown()
 
+    pytest_private.move_temporary_folder(config, folder / f"rank{comm.rank}")
     control, channel = keeper.join(addresses, secret, Placement(comm.rank, comm.size, None))
     traces, live = Traces.create(), wants_live_output(config)
     rank_pid = os.getpid()
@@ -91,6 +96,7 @@ class AdoptedRank:
         _hand_over_coverage(session.config)
         self._post.channel.send({"event": "stopped"})
         self._exit_code = self._post.channel.receive()["code"]
+        session.testsfailed = int(self._exit_code == pytest.ExitCode.TESTS_FAILED)
         Bystander.dismiss(self._keeper_pid)
         self._post.last_words.stand_down()
         self._post.channel.socket.close()
@@ -135,10 +141,16 @@ class AdoptedPool:
 
     def release(self, item: pytest.Item, attempt: Attempt, is_last: bool) -> None:
         if attempt.stop is not None:
-            self._is_stuck = True
+            state = "stuck or dead"
+        elif not attempt.left_pool_clean() and not self._pool.is_in_step():
+            state = "out of step in their collectives"
+        else:
+            return
+        self._is_stuck = True
+        if attempt.stop != "exit":
             self._session.shouldfail = (
-                "ranks are stuck or dead, and those that mpiexec started cannot be replaced; "
-                "plain `pytest` would go on"
+                f"{item.nodeid} left the ranks {state}. Those that you launched cannot be "
+                "replaced; plain `pytest` would go on"
             )
 
     def close(self, orderly: bool) -> None:
@@ -183,6 +195,7 @@ def run_unmerged(session: pytest.Session) -> None:
     comm = _verified_world(session.config)
     session.config.stash[WORLD] = World(comm.rank, comm.size)
     folder = comm.bcast(make_pool_folder(session.config, 0) if comm.rank == 0 else None)
+    pytest_private.move_temporary_folder(session.config, folder / f"rank{comm.rank}")
     session.config.pluginmanager.register(_Unmerged(folder))
 
 
@@ -203,8 +216,6 @@ class _Unmerged:
 
 
 def _verified_world(config: pytest.Config) -> MPI.Intracomm:
-    if hasattr(config, "workerinput"):
-        raise pytest.UsageError("xdist cannot run under mpiexec: run plain `pytest -n ...`")
     if not MPI.Is_initialized():
         MPI.Init_thread()
     place = placement(os.environ)
@@ -213,6 +224,14 @@ def _verified_world(config: pytest.Config) -> MPI.Intracomm:
             f"the launcher started {place.size} processes, but MPI's world has "
             f"{MPI.COMM_WORLD.size}. Use the launcher of the MPI library that mpi4py loads. "
             "srun needs --mpi=pmi2 for MPICH, and --mpi=pmix for Open MPI."
+        )
+    seconds = min(max(settings.read(config).timeout or _WAIT_SECONDS, 10), _WAIT_SECONDS)
+    deadline = time.monotonic() + seconds
+    if not wait_for(MPI.COMM_WORLD.Ibarrier(), lambda: time.monotonic() > deadline):
+        set_abort_status(int(pytest.ExitCode.USAGE_ERROR))  # MPI_Finalize would wait for them too
+        raise pytest.UsageError(
+            f"rank {MPI.COMM_WORLD.rank} collected tests for MPI ranks, but after "
+            f"{format_duration(seconds)} some other rank had not. All must collect the same tests."
         )
     return MPI.COMM_WORLD
 

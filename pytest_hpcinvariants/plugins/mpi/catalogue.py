@@ -8,6 +8,7 @@ import pytest
 
 #: Every collected test, before any was deselected.
 COLLECTED = pytest.StashKey[list[pytest.Item]]()
+DESELECTED = pytest.StashKey[list[pytest.Item]]()
 _KEY = pytest.StashKey[str]()
 
 

@@ -13,7 +13,8 @@ from pytest_hpcinvariants.mpi.launcher import LaunchError, NoMpiError
 from pytest_hpcinvariants.mpi.pool import NotEnoughResources, Pool
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.mpi import compat, marker, pytest_private
-from pytest_hpcinvariants.plugins.mpi.catalogue import catalogue, key_of
+from pytest_hpcinvariants.plugins.mpi.catalogue import DESELECTED, key_of
+from pytest_hpcinvariants.plugins.mpi.parameters import shuffled_keys
 from pytest_hpcinvariants.plugins.mpi.pools import Pools, Problem
 from pytest_hpcinvariants.plugins.mpi.rank_warnings import replay_warnings
 from pytest_hpcinvariants.plugins.mpi.verdict import Verdict, new_report
@@ -21,7 +22,8 @@ from pytest_hpcinvariants.plugins.mpi.verdict import Verdict, new_report
 _MAX_NAMED = 10
 _WORLD_SIZE_REMEDY = (
     "Pytest's own process is no rank: there, code that reads the world's size or rank at import "
-    "sees a world of 1. Give the test fixed parameters, and read comm.size inside it."
+    "sees a world of 1. Give the test fixed parameters, with ids that are the same in every "
+    "process, and read comm.size inside it."
 )
 
 
@@ -133,7 +135,9 @@ class Controller:
 
     def _begin(self, item: pytest.Item, pool: Pool) -> _Running:
         known = self._keys_of(pool)
-        successor = next((i for i in self._pools.upcoming(item) if key_of(i) in known), None)
+        # Under --keep-duplicates a test comes twice, and must not keep its own fixtures.
+        later = (i for i in self._pools.upcoming(item) if key_of(i) != key_of(item))
+        successor = next((i for i in later if key_of(i) in known), None)
         pool.begin(item.nodeid, {"key": key_of(item), "next": successor and key_of(successor)})
         return _Running(item, pool, successor)
 
@@ -141,7 +145,9 @@ class Controller:
         """The tests that every rank has. The first call also looks for those that we lack."""
         if pool not in self._keys_by_pool:
             first, *others = pool.collected.values()
-            self._keys_by_pool[pool] = set(first["keys"]).intersection(*(o["keys"] for o in others))
+            common = set(first["keys"]).intersection(*(other["keys"] for other in others))
+            prints = (ready["fingerprints"] for ready in pool.collected.values())
+            self._keys_by_pool[pool] = common - shuffled_keys(prints)
             self._look_for_extra_tests(pool)
         return self._keys_by_pool[pool]
 
@@ -149,7 +155,10 @@ class Controller:
         if self._session.config.getoption("lf", False):
             return  # it prunes our collection, and not theirs
         if self._accounted_for is None:
-            self._accounted_for = set(catalogue(self._session))
+            self._accounted_for = {
+                key_of(item)
+                for item in [*self._session.items, *self._session.config.stash.get(DESELECTED, [])]
+            }
         extra = {
             key: nodeid
             for ready in pool.collected.values()
@@ -209,6 +218,11 @@ def _local_skip_reason(item: pytest.Item) -> str | None:
 def _explain_missing(item: pytest.Item, pool: Pool) -> str:
     key = key_of(item)
     ranks = [rank for rank, ready in pool.collected.items() if key not in ready["keys"]]
+    if not ranks:
+        return (
+            "the ranks have this test's parameters in different orders, so they would run "
+            "different cases. If the parameters come from a set, use a list."
+        )
     for rank in ranks:
         for error in pool.import_errors.get(rank, []):
             if item.path.is_relative_to(item.config.rootpath / error["path"]):

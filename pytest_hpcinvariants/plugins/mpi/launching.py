@@ -74,6 +74,11 @@ class Site:
     def launch(self, spec: Spec, order: Message, environ: dict[str, str], cwd: Path) -> Job:
         n = spec.size(self._config)
         self.check_budgets(spec)
+        if self._settings.in_place:
+            raise LaunchError(
+                "xdist's workers cannot be ranks, nor launch any from inside a job step: "
+                "run pytest without mpiexec or srun, or without -n"
+            )
         defaults = dict(launcher.PERMISSIONS)
         if self._settings.launcher is None:
             with contextlib.suppress(LaunchError):  # a site's hook may not need it

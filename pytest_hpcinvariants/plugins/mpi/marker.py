@@ -60,6 +60,8 @@ def spec_of(item: pytest.Item) -> Spec:
                     "a list for n makes several tests, so the marker must be there before they "
                     "are collected: put it on the function, the class or the module"
                 )
+        elif _parameters(item).get(_PARAMETER, arguments.get("n")) != arguments.get("n"):
+            raise ValueError("a list for n and a parameter's own n conflict: keep one of them")
         item.stash[_SPEC] = make_spec(item.config, arguments)
     return item.stash[_SPEC]
 
@@ -124,19 +126,21 @@ def expand_test_cases(
     return expanded
 
 
-def order_sets(definition: pytest.Item) -> None:
-    """A set that holds a class or a function is ordered by address, which differs among ranks."""
-    for mark in definition.iter_markers("parametrize"):
-        if len(mark.args) > 1 and isinstance(mark.args[1], set | frozenset):
-            values = sorted(mark.args[1], key=lambda v: re.sub(" at 0x[0-9a-f]+", "", repr(v)))
-            object.__setattr__(mark, "args", (mark.args[0], values, *mark.args[2:]))
-
-
 def _markers(item: pytest.Item) -> list[pytest.Mark]:
     """Closest first."""
     names = compat.marker_names(item.config)
-    of_parameter = item.callspec.marks if hasattr(item, "callspec") else []
-    return [mark for mark in [*of_parameter, *item.iter_markers()] if mark.name in names]
+    marks = list(item.callspec.marks) if hasattr(item, "callspec") else []
+    for node in reversed(item.listchain()):
+        marks += _subclass_first(node) if isinstance(node, pytest.Class) else node.own_markers
+    return [mark for mark in marks if mark.name in names]
+
+
+def _subclass_first(node: pytest.Class) -> list[pytest.Mark]:
+    """Pytest lists the markers of a base class before those of the class itself."""
+    declared = (vars(cls).get("pytestmark", []) for cls in node.obj.__mro__)
+    marks = (mark for each in declared for mark in (each if isinstance(each, list) else [each]))
+    depths = {id(getattr(mark, "mark", mark)): depth for depth, mark in enumerate(marks)}
+    return sorted(node.own_markers, key=lambda mark: depths.get(id(mark), -1))
 
 
 def _arguments(item: pytest.Item) -> dict[str, Any]:

@@ -109,9 +109,11 @@ class LaunchedPools:
         kind = self._kind(item)
         if attempt.stop is not None:
             self._pools.pop(kind).job.kill()
-        elif not attempt.left_pool_clean() and attempt.has_failure():
+        elif attempt.has_strays() or (attempt.has("failed") and not attempt.left_pool_clean()):
             # Fixtures get a chance to clean up. Trouble now would only repeat the failure.
-            self._pools.pop(kind).close(_EXIT_SECONDS[0])
+            self._pools.pop(kind).close(_EXIT_SECONDS[0], may_hang=True)
+        elif attempt.has("xfailed") and not attempt.left_pool_clean():
+            self._close(kind, may_hang=True)
         elif marker.spec_of(item).isolate:
             return self._pools.pop(kind).close(self._exit_seconds.pop(kind))
         elif is_last or not attempt.left_pool_clean():
@@ -134,7 +136,7 @@ class LaunchedPools:
             "live": self._output.is_wanted,
             "briefing": make_briefing(self._config, folder, spec),
         }
-        environ = dict(self._site.environ)
+        environ = {**self._site.environ, "PYTEST_HPC_POOL": folder.name}
         if not environ.get("PYTHONHASHSEED", "").isdecimal():
             environ["PYTHONHASHSEED"] = "0"  # sets then have one order on all ranks
         job = self._site.launch(spec, order, environ, self._config.invocation_params.dir)
@@ -153,9 +155,9 @@ class LaunchedPools:
         while len(self._pools) >= (1 if self._site.counts_slots else MAX_POOLS):
             self._close(max(self._pools, key=next_use))
 
-    def _close(self, kind: Hashable) -> None:
-        pool = self._pools.pop(kind)
-        if trouble := pool.close(self._exit_seconds.pop(kind)):
+    def _close(self, kind: Hashable, may_hang: bool = False) -> None:
+        pool, seconds = self._pools.pop(kind), self._exit_seconds.pop(kind)
+        if trouble := pool.close(_EXIT_SECONDS[0] if may_hang else seconds, may_hang):
             self._blame(pool, "failed at exit", trouble)
 
     def _blame(self, pool: Pool, what: str, trouble: str) -> None:

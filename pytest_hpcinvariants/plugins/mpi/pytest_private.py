@@ -45,6 +45,12 @@ def base_temporary_folder(config: pytest.Config) -> Path:
     return factory.getbasetemp()
 
 
+def move_temporary_folder(config: pytest.Config, folder: Path) -> None:
+    """Ranks that shared one --basetemp would each empty it, at their first `tmp_path`."""
+    folder.mkdir(parents=True)
+    vars(config)["_tmp_path_factory"]._basetemp = folder
+
+
 def redirect_terminal(config: pytest.Config, file: IO[str]) -> IO[str] | None:
     """Return the file that was in use. The reporter must stay: assertion messages use it."""
     if not config.pluginmanager.has_plugin("terminalreporter"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import io
+import os
 import sys
 import time
 import traceback
@@ -20,7 +21,7 @@ from pytest_hpcinvariants.mpi.last_words import LastWords
 from pytest_hpcinvariants.mpi.traces import Traces, read_text, size_of
 from pytest_hpcinvariants.mpi.wire import Connection, Message
 from pytest_hpcinvariants.plugins.checks import WORLD, World
-from pytest_hpcinvariants.plugins.mpi import compat, marker, pytest_private
+from pytest_hpcinvariants.plugins.mpi import compat, marker, parameters, pytest_private
 from pytest_hpcinvariants.plugins.mpi.briefing import DEBUGGER_ADVICE, SIGNPOST
 from pytest_hpcinvariants.plugins.mpi.catalogue import catalogue, key_of
 from pytest_hpcinvariants.plugins.mpi.fixtures import SHARED_FOLDER
@@ -57,6 +58,7 @@ class Rank:
         self._warnings: list[list[str | int]] = []
         self._xfail: object = None
         self._in_body = False
+        self._pid = os.getpid()
         self._tests_run = 0
         self._stderr_seen = 0
 
@@ -77,15 +79,22 @@ class Rank:
         # The wrong world must be reported, and its ranks may never meet in a collective.
         self._post.channel.send(self._ready(rank, size))
         promised = None
-        while (order := self._post.channel.receive())["event"] == "run":
+        while (order := self._post.channel.receive())["event"] != "stop":
             self._world.open()
+            self._warnings, self._xfail = [], None
+            self._reporter.begin()
             try:
-                promised = self._run(order, promised)
+                if order["event"] == "run":
+                    promised = self._run(order, promised)
+                elif world.is_running() and not world.collectives_are_in_step():
+                    raise RuntimeError("a collective got a stale answer")
             except (pytest.exit.Exception, KeyboardInterrupt) as request:
                 reason = f"rank {rank}: {getattr(request, 'msg', 'KeyboardInterrupt')}"
                 code = getattr(request, "returncode", None)
                 self._post.channel.send({"event": "exit", "reason": reason, "code": code})
                 continue
+            except Exception:
+                self._reporter.add_breakage(traceback.format_exc())
             self._await_pending_abort()
             self._post.traces.set_phase("finished")
             strays = self._world.sweep()
@@ -104,34 +113,30 @@ class Rank:
             time.sleep(_ABORT_SECONDS)
 
     def _ready(self, rank: int, size: int) -> Message:
-        marked = filter(marker.is_marked, self._session.items)
+        marked = {key_of(item): item for item in self._session.items if marker.is_marked(item)}
+        prints = {key: parameters.fingerprint(item) for key, item in marked.items()}
         return {
             "event": "ready",
             "rank": rank,
             "size": size,
             "keys": list(self._items),
-            "selected": {key_of(item): item.nodeid for item in marked},
+            "selected": {key: item.nodeid for key, item in marked.items()},
+            "fingerprints": {key: value for key, value in prints.items() if value is not None},
             "sees_folder": (self._post.folder / SIGNPOST).exists(),
         }
 
     def _run(self, order: Message, promised: pytest.Item | None) -> pytest.Item | None:
         item, next_item = self._items[order["key"]], self._items.get(order["next"])
         self._tests_run += 1
-        self._warnings, self._xfail = [], None
         folder = self._post.folder / f"test{self._tests_run}"
         self._config.stash[SHARED_FOLDER] = folder if order["shared_folder"] else None
         self._post.traces.set_phase("setup")
-        self._reporter.begin()
         self._terminal.is_open = True
         try:
             if promised is not item:  # under xdist the controller can only guess what is next
                 pytest_private.end_scopes(item, item)
             compat.apply_on_rank(item)
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=next_item)
-        except pytest.exit.Exception:
-            raise
-        except Exception:
-            self._reporter.add_breakage(traceback.format_exc())
         finally:
             self._terminal.is_open = False
         return next_item
@@ -164,6 +169,8 @@ class Rank:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if os.getpid() != self._pid:  # a child that the test forked has come back here
+            os._exit(call.excinfo is not None)
         report = yield
         self._announce_xfail(item)
         if self._in_body:

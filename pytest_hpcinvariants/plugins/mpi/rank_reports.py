@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import json
 import os
 import traceback
 
 import pytest
 
 from pytest_hpcinvariants.mpi import traces
-from pytest_hpcinvariants.mpi.wire import Connection, Message, encode
+from pytest_hpcinvariants.mpi.wire import Connection, Message
 
 _STANDARD_ATTRIBUTES = {
     *vars(pytest.TestReport("", ("", None, ""), {}, "passed", None, "call")),
@@ -159,9 +160,7 @@ def _signature(call: pytest.CallInfo[None] | None) -> str | None:
 def _sendable(value: object) -> object:
     if isinstance(value, dict | list | tuple):
         try:
-            encode({"value": value})
-        except ValueError as error:
-            if "Circular" not in str(error):
-                raise
-            return repr(value)
+            json.dumps(value, default=str)
+        except (TypeError, ValueError):  # keys that are not text, or a cycle
+            return str(value)
     return value

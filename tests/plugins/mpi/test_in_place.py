@@ -9,7 +9,9 @@ SUITE = """
     def test_unmarked(): assert MPI.COMM_WORLD.allreduce(1) == 2
 
     @pytest.mark.mpi(n=[2, 3])
-    def test_sized(comm, mpi_tmp_path):
+    def test_sized(comm, mpi_tmp_path, tmp_path):
+        comm.Barrier()
+        assert mpi_tmp_path.exists() and tmp_path.exists()
         assert comm.allgather(mpi_tmp_path) == [mpi_tmp_path] * 2
 
     @pytest.mark.mpi(min_size=4)
@@ -38,7 +40,20 @@ FATAL = """
 
 
 def test_one_report_one_junit_file_one_exit_code(make_project, bare_mpiexec):
-    session = make_project({"test_it.py": SUITE}).run(**bare_mpiexec(2))
+    conftest = """
+        from mpi4py import MPI
+        def pytest_sessionfinish(exitstatus):
+            statuses = MPI.COMM_WORLD.gather(int(exitstatus))
+            if statuses: open("statuses", "a").write(str(statuses))
+
+        def pytest_terminal_summary(terminalreporter):
+            terminalreporter.write_line("own summary")
+            MPI.COMM_WORLD.Barrier()
+    """
+    session = make_project({"test_it.py": SUITE, "conftest.py": conftest}).run(**bare_mpiexec(2))
+    assert (session.folder / "statuses").read_text() == "[1, 1]"
+    assert session.output.count("own summary") == 1
+    assert "pytest_terminal_summary was cut short" in session.output
     assert session.outcomes == {
         "test_unmarked": "passed",
         "test_sized[n=2]": "passed",
@@ -103,3 +118,34 @@ def test_a_launcher_of_another_mpi_is_refused(make_project):
     session = make_project({"test_it.py": SUITE}).run(env=foreign)
     assert session.code != 0
     assert "srun needs --mpi=pmi2" in session.output or "PMI" in session.output
+
+
+def test_half_a_collective_cannot_feed_the_next_test(make_project, bare_mpiexec):
+    source = """
+        import pytest
+        pytestmark = pytest.mark.mpi
+
+        def test_diverges(comm):
+            if comm.rank: pytest.skip()
+            comm.bcast("stale")
+
+        def test_next(comm): assert comm.bcast("fresh")
+    """
+    session = make_project({"test_it.py": source}).run(**bare_mpiexec(2))
+    assert session.code != 0
+    assert session.outcomes == {"test_diverges": "passed"}
+    assert "test_diverges left the ranks out of step" in session.output
+
+
+def test_a_rank_that_collects_nothing_marked_is_no_hang(make_project, bare_mpiexec):
+    source = """
+        import pytest
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank: pytest.importorskip("missing_solver")
+
+        @pytest.mark.mpi
+        def test_it(): pass
+    """
+    session = make_project({"test_it.py": source}).run("--hpc-timeout=1", **bare_mpiexec(2))
+    assert session.code != 0
+    assert "All must collect the same tests" in session.output

@@ -57,6 +57,13 @@ FIRST = """
             assert (comm.size, os.environ["A"], os.environ["B"]) == (2, "1", "2")
             assert "/opt/solver" in os.sys.path
 
+    @pytest.mark.mpi(n=9)
+    class Base:
+        def test_the_subclass_wins(self, comm): assert comm.size == 3
+
+    @pytest.mark.mpi(n=3)
+    class TestChild(Base): pass
+
     @pytest.mark.mpi(n=[2, 3])
     class Case(unittest.TestCase):
         def test_case(self):
@@ -77,6 +84,14 @@ SECOND = """
     @pytest.mark.skipif(MPI.COMM_WORLD.size < 2, reason="only true in the controller")
     def test_skip_conditions_see_the_world(per_session, per_module):
         assert "A" not in os.environ
+        assert os.environ["PYTEST_HPC_POOL"]
+
+    class Mesh:
+        def __init__(self, cells): self.cells = cells
+
+    @pytest.mark.parametrize(argnames="mesh", argvalues={Mesh(1), Mesh(2), Mesh(3)})
+    def test_sets_of_objects(comm, mesh):
+        assert comm.allgather(mesh.cells) == [mesh.cells] * 2
 
     @pytest.mark.parametrize("value", {(int, "a"), (float, "b"), (dict, "c"), (print, "")})
     def test_sets(comm, value):
@@ -108,7 +123,7 @@ def test_every_form_of_the_marker_runs_on_its_ranks(session):
     assert outcomes.pop("test_expected_on_one_rank") == "xfailed"
     assert set(outcomes.values()) == {"passed"}
     assert {"test_sizes[n=2-1]", "test_sizes[n=3-2]", "test_case[n=3]"} < set(outcomes)
-    assert len(outcomes) == 17
+    assert len(outcomes) == 21
     assert session.code == 0
 
 

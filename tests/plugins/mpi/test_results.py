@@ -152,15 +152,35 @@ def test_tests_that_only_one_side_collects_are_errors(make_project):
                 def test_sized(size): pass
 
                 @pytest.mark.mpi(n=2)
-                def test_plain(): pass
-            """
+                @pytest.mark.parametrize("own", [[MPI.COMM_WORLD.rank]])
+                def test_plain(own): pass
+
+                @pytest.mark.mpi(n=2)
+                def test_filtered(): pass
+
+                @pytest.fixture(params=[(int,), (str,)][:: -1 if MPI.COMM_WORLD.rank else 1])
+                def case(request): pass
+
+                @pytest.mark.mpi(n=2)
+                def test_shuffled(case): pass
+            """,
+            "conftest.py": """
+                from mpi4py import MPI
+                def pytest_collection_modifyitems(items):
+                    if MPI.COMM_WORLD.size == 1:
+                        items[:] = [item for item in items if item.name != "test_filtered"]
+            """,
         }
     ).run()
     assert session.outcomes == {
         "test_sized[1]": "error",
         "test_sized[2]": "error",
-        "test_plain": "passed",
+        "test_plain[own0]": "passed",
+        "test_shuffled[case0]": "error",
+        "test_shuffled[case1]": "error",
     }
+    assert "different orders" in session["test_shuffled[case0]"].text
+    assert "test_it.py::test_filtered" in session["test_sized[2]"].text
     assert "ranks 0-1 did not collect this test" in session["test_sized[1]"].text
     assert "Only the ranks collected" in session["test_sized[2]"].text
     assert "read comm.size inside it" in session["test_sized[2]"].text
@@ -176,3 +196,26 @@ def test_pytest_exit_on_one_rank_ends_the_run(run):
     """)
     assert result.ret == 7
     result.stdout.fnmatch_lines(["*rank 1: enough*"])
+
+
+def test_an_xfail_hides_no_error_of_a_session_fixture(make_project):
+    source = """
+        import os, pytest
+        pytestmark = pytest.mark.mpi(n=2)
+
+        @pytest.fixture(scope="session")
+        def solver():
+            yield
+            raise OSError("leaked")
+
+        def test_forks(solver, comm):
+            if child := os.fork():
+                os.waitpid(child, 0)
+                pytest.xfail("only the parent counts") if comm.rank else None
+
+        def test_later(): pass
+    """
+    session = make_project({"test_it.py": source}).run("--keep-duplicates", *["test_it.py"] * 2)
+    assert session.outcomes["test_forks"] == "xfailed"
+    assert session.outcomes["test_later"] == "passed"
+    assert "OSError: leaked" in session["pool of 2 ranks"].text
