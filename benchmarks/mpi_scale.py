@@ -69,7 +69,8 @@ def simulate(size, keeper_argv):
         control.send({"event": "status"})
     passed = {"outcome": "passed", "start": time.time(), "duration": 0.001}
     reports = [{"when": when, **passed} for when in ("setup", "call", "teardown")]
-    done = {"event": "done", "reports": reports, "strays": [], "spent": False, "warnings": []}
+    done = {"event": "done", "reports": reports, "strays": [], "warnings": []}
+    done |= {"traffic": False, "spent": False}
     while {channel.receive()["event"] for _, channel in ranks} == {"run"}:
         for _, channel in ranks:
             channel.send(done)

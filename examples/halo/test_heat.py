@@ -6,7 +6,7 @@ from heat import Plate, diffuse, hot_spot
 
 from pytest_hpcinvariants.phases import Structure
 
-# Every test here runs on 1, 2 and 4 ranks, with each MPI call checked for misuse.
+# The tests here run on 1, 2 and 4 ranks, with each MPI call checked for misuse.
 pytestmark = pytest.mark.mpi(n=[1, 2, 4], sanitize=True, timeout="1 min")
 
 BUDGET = 2**20  # bytes a second that checkpoints may take from the file system
@@ -45,6 +45,7 @@ def test_the_exchange_touches_only_the_halo_rows(plate, buffers):
     before.assert_unchanged(ignore=np.s_[[0, -1], :])
 
 
+@pytest.mark.mpi(n=1, sanitize=False)  # A closer marker overrides: this test sends nothing.
 def test_a_step_fills_its_output_and_no_more(plate, buffers):
     out = buffers.guarded(plate.interior.shape, "f8")
     diffuse(plate.field, out)

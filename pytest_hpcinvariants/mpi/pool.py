@@ -76,14 +76,14 @@ class Attempt:
     def has(self, outcome: str) -> bool:
         return any(outcome == each[1] for r in self.records.values() for each in r.ending())
 
-    def has_strays(self) -> bool:
-        return any(record.done and record.done["strays"] for record in self.records.values())
+    def left_traffic(self) -> bool:
+        return any(record.done and record.done["traffic"] for record in self.records.values())
 
     def left_pool_clean(self) -> bool:
         first = next(iter(self.records.values())).ending()
         return self.stop is None and all(
             record.done is not None
-            and not record.done["strays"]
+            and not record.done["traffic"]
             and not record.done["spent"]
             and record.ending() == first
             for record in self.records.values()

@@ -37,6 +37,8 @@ class World:
 
 #: Present in `config.stash` while this process runs a test as a rank.
 WORLD = pytest.StashKey[World]()
+#: Set on a rank by a check that knows of MPI traffic which could reach a later test.
+LEFT_TRAFFIC = pytest.StashKey[bool]()
 _CHECKS = pytest.StashKey["Checks"]()
 _JUDGES = pytest.StashKey[dict[str, Judge]]()
 _IGNORED = pytest.StashKey[frozenset[str]]()

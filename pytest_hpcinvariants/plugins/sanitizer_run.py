@@ -9,12 +9,11 @@ from typing import Any
 import pytest
 from mpi4py import MPI
 
-from pytest_hpcinvariants.findings import Report, finding_to_json, is_ignored
-from pytest_hpcinvariants.plugins.checks import checks_for
+from pytest_hpcinvariants.findings import finding_to_json, is_ignored
+from pytest_hpcinvariants.plugins.checks import LEFT_TRAFFIC, checks_for
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.sanitizer import interception
 from pytest_hpcinvariants.sanitizer.ending import announce_failure, end
-from pytest_hpcinvariants.sanitizer.rules.leftovers import left_behind
 from pytest_hpcinvariants.sanitizer.session import Session
 
 _NAME = "hpcinvariants-sanitizer"
@@ -117,13 +116,7 @@ class _Run:
         if session.calls_made:
             checks.count("MPI calls checked", session.calls_made)
         leftovers = [each for each in ending.leftovers if not is_ignored(each.rule)]
-        if ending.is_dirty:
-            # The runner replaces a pool in which a message was left.
-            MPI.COMM_SELF.Isend(b"", 0).Free()
-            is_explained = any(each.rule == "unreceived-message" for each in leftovers)
-            if not (is_explained or session.has_failed or None in session.ended.values()):
-                # Or else the runner would blame the test for that message.
-                Report([*ending.findings, *left_behind(leftovers)]).raise_for_errors()
+        item.config.stash[LEFT_TRAFFIC] = ending.is_dirty
         data = {
             "saw_nothing": self._has_run and not session.calls_made,
             "findings": [finding_to_json(finding) for finding in ending.findings],

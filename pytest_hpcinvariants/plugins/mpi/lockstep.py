@@ -76,6 +76,7 @@ def in_lockstep(item: pytest.Item, comm: MPI.Intracomm | None, seed: int) -> Ite
         replay = f"--hypothesis-seed={core.global_force_seed} repeats this search."
         text = "\n".join([*notes, *search.remarks, replay])
         item.add_report_section("call", "Hypothesis example", text)
+        own.__suppress_context__ = own.__suppress_context__ or own.__context__ is None
         raise own
 
 

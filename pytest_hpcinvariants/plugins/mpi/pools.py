@@ -109,7 +109,7 @@ class LaunchedPools:
         kind = self._kind(item)
         if attempt.stop is not None:
             self._pools.pop(kind).job.kill()
-        elif attempt.has_strays() or (attempt.has("failed") and not attempt.left_pool_clean()):
+        elif attempt.left_traffic() or (attempt.has("failed") and not attempt.left_pool_clean()):
             # Fixtures get a chance to clean up. Trouble now would only repeat the failure.
             self._pools.pop(kind).close(_EXIT_SECONDS[0], may_hang=True)
         elif attempt.has("xfailed") and not attempt.left_pool_clean():

@@ -20,7 +20,7 @@ from pytest_hpcinvariants.mpi.diagnosis import shows_abort
 from pytest_hpcinvariants.mpi.last_words import LastWords
 from pytest_hpcinvariants.mpi.traces import Traces, read_text, size_of
 from pytest_hpcinvariants.mpi.wire import Connection, Message
-from pytest_hpcinvariants.plugins.checks import WORLD, World
+from pytest_hpcinvariants.plugins.checks import LEFT_TRAFFIC, WORLD, World
 from pytest_hpcinvariants.plugins.mpi import compat, marker, parameters, pytest_private
 from pytest_hpcinvariants.plugins.mpi.briefing import DEBUGGER_ADVICE, SIGNPOST
 from pytest_hpcinvariants.plugins.mpi.catalogue import catalogue, key_of
@@ -82,6 +82,7 @@ class Rank:
         while (order := self._post.channel.receive())["event"] != "stop":
             self._world.open()
             self._warnings, self._xfail = [], None
+            self._config.stash[LEFT_TRAFFIC] = False
             self._reporter.begin()
             try:
                 if order["event"] == "run":
@@ -100,8 +101,9 @@ class Rank:
             strays = self._world.sweep()
             if (place := world.place()) and place[1] != size:
                 self._reporter.add_breakage(f"MPI started a world of {place[1]}, not {size}")
-            done = {"strays": strays, "spent": world.is_over(), "warnings": self._warnings}
-            self._reporter.finish(done)
+            traffic = bool(strays) or self._config.stash[LEFT_TRAFFIC]
+            state = {"strays": strays, "traffic": traffic, "spent": world.is_over()}
+            self._reporter.finish({**state, "warnings": self._warnings})
         self._post.traces.set_phase("exit")
 
     def _await_pending_abort(self) -> None:
