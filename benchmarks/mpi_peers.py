@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -59,7 +60,8 @@ def outcome(folder, command, environment):
 
 def main():
     with tempfile.TemporaryDirectory() as root:
-        for tool, (marker, module, command) in TOOLS.items():
+        for tool in sys.argv[1:] or TOOLS:
+            marker, module, command = TOOLS[tool]
             if module != "pytest_hpcinvariants":
                 install_peer(tool, f"{root}/{tool}")
             environment = {**ENVIRONMENT, "PYTHONPATH": f"{root}/{tool}", "PYTEST_PLUGINS": module}

@@ -23,7 +23,6 @@ from mpi4py import MPI
 def test_sum(i):
     assert MPI.COMM_WORLD.allreduce(1) == 4
 """
-ROUNDS = 7
 PYTEST = [sys.executable, "-m", "pytest", "-q"]
 MPI = launcher.find_installation(os.environ)
 # The bare mpiexec gets the same tuning of MPI as our pools do.
@@ -56,32 +55,29 @@ def install_peer(name, folder):
     subprocess.run([*installer, "-q", "--no-deps", "--target", folder, name], check=True)
 
 
+def medians(runs, rounds):
+    """In turns, so that noise falls on all alike. A first round only fills the caches."""
+    times = [[run() for run in runs] for _ in range(rounds + 1)][1:]
+    return map(statistics.median, zip(*times, strict=True))
+
+
 def main():
     with tempfile.TemporaryDirectory() as root:
-        ours = [*PYTEST, "-p", "hpcinvariants"]
-        runs = {
-            "ours": suite(root, "mpi(n=4)", 200, ours),
-            "bare": suite(root, "mpi(n=4)", 200, MPI.command(4, PYTEST, None)),
-            "ours 2,000": suite(root, "mpi(n=4)", 2000, ours),
-            "bare 2,000": suite(root, "mpi(n=4)", 2000, MPI.command(4, PYTEST, None)),
-        }
-        # In turns, so that noise falls on all alike. The first round only fills the caches.
-        rounds = [[run() for run in runs.values()] for _ in range(ROUNDS + 1)][1:]
-        median = dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-        print(f"{MPI.vendor.name} {MPI.version}, 200 tests, median of {ROUNDS} runs")
-        for name, seconds in median.items():
-            print(f"  {name:<12}{seconds:6.2f} s")
+        commands = [[*PYTEST, "-p", "hpcinvariants"], MPI.command(4, PYTEST, None)]
+        print(MPI.vendor.name, MPI.version)
+        ours, bare = medians([suite(root, "mpi(n=4)", 200, c) for c in commands], 9)
         print(
-            f"ours / bare:            {median['ours'] / median['bare']:.2f} (target: at most 1.3)"
+            f"200 tests: {ours:.2f} s, bare {bare:.2f} s: {ours / bare:.2f} (target: at most 1.3)"
         )
-        print(f"the same at 2,000:      {median['ours 2,000'] / median['bare 2,000']:.2f}")
-        print(f"2,000 / 200 tests:      {median['ours 2,000'] / median['ours']:.1f} (at most 10)")
-        if "--quick" not in sys.argv:
-            install_peer("mpi-pytest", f"{root}/peer")
-            variables = {"PYTHONPATH": f"{root}/peer", "PYTEST_PLUGINS": "pytest_mpi.plugin"}
-            peer = suite(root, "parallel(4)", 200, PYTEST, **variables)()
-            print(f"mpi-pytest, run once:   {peer:.0f} s")
-            print(f"mpi-pytest / ours:      {peer / median['ours']:.0f} (target: at least 60)")
+        many, bare = medians([suite(root, "mpi(n=4)", 2000, c) for c in commands], 1)
+        print(f"2,000 tests: {many:.2f} s, bare {bare:.2f} s: {many / bare:.2f}")
+        print(f"2,000 over 200 tests: {many / ours:.1f} (target: at most 10)")
+
+        install_peer("mpi-pytest", f"{root}/peer")
+        variables = {"PYTHONPATH": f"{root}/peer", "PYTEST_PLUGINS": "pytest_mpi.plugin"}
+        # It launches each test anew, so a tenth of the tests tells the time for all.
+        peer = 10 * suite(root, "parallel(4)", 20, PYTEST, **variables)()
+        print(f"mpi-pytest: {peer:.0f} s, {peer / ours:.0f} times ours (target: at least 60)")
 
 
 if __name__ == "__main__":
