@@ -21,14 +21,16 @@ def run(pytester, monkeypatch):
 
     Only our plugin is loaded, which is quick; ask for others with `-p`.
     With `source=None` it runs the files that the test has already made.
+    With `plugin=False` it leaves ours out too.
     """
     for name, value in QUICK_ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
 
-    def run(source, *arguments):
+    def run(source, *arguments, plugin=True):
         if source is not None:
             pytester.makepyfile(test_it=source)
-        return pytester.runpytest_subprocess("-p", "hpcinvariants", *arguments, timeout=RUN_TIMEOUT)
+        ours = ["-p", "hpcinvariants"] * plugin
+        return pytester.runpytest_subprocess(*ours, *arguments, timeout=RUN_TIMEOUT)
 
     return run
 
@@ -86,8 +88,9 @@ class Project:
             (self.folder / name).write_text(text.lstrip("\n"))
         return self
 
-    def start(self, *arguments, under=(), env=None):
-        own = ["-p", "hpcinvariants", "--junitxml=junit.xml", f"--basetemp={self.folder}/tmp"]
+    def start(self, *arguments, under=(), env=None, plugin=True):
+        own = ["--junitxml=junit.xml", f"--basetemp={self.folder}/tmp"]
+        own += ["-p", "hpcinvariants"] * plugin
         return subprocess.Popen(
             [*under, sys.executable, "-m", "pytest", *own, *arguments],
             cwd=self.folder,

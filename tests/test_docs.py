@@ -61,11 +61,12 @@ def test_the_reference_has_every_rule_and_hook():
         ("--markers", r"^@pytest.mark.(\w+)\S*.*: \w"),
         ("--fixtures", r"^(\w+) .*--.*\n +(?!no docstring)\S"),
     ],
+    ids=["options", "markers", "fixtures"],
 )
 def test_pytest_explains_each_name_and_the_reference_has_it(run, flag, pattern):
-    def names(*arguments):
-        return set(re.findall(pattern, run(None, flag, *arguments).stdout.str(), re.MULTILINE))
+    def names(plugin):
+        return set(re.findall(pattern, run(None, flag, plugin=plugin).stdout.str(), re.MULTILINE))
 
-    ours = names() - names("-p", "no:hpcinvariants")
+    ours = names(plugin=True) - names(plugin=False)
     assert len(ours) >= 8
     assert [name for name in ours if f"`{name}" not in REFERENCE] == []

@@ -100,11 +100,11 @@ def test_failures_that_are_not_ours_look_as_they_do_without_us(run, pytester, st
             def test_case(self): self.assertEqual(1, 2)
     """)
 
-    def failures(*arguments):
-        text = run(None, "-q", f"--tb={style}", *arguments).stdout.str()
+    def failures(plugin):
+        text = run(None, "-q", f"--tb={style}", plugin=plugin).stdout.str()
         return re.sub(r"0x\w+|available fixtures.*|in \d+\.\d+s.*", "", text)
 
-    assert failures() == failures("-p", "no:hpcinvariants")
+    assert failures(plugin=True) == failures(plugin=False)
 
 
 def test_a_warning_made_an_error_fails_alone_but_hides_no_error(run):
