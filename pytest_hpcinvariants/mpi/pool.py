@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import time
 from collections.abc import Callable
 from typing import Literal
 
+from pytest_hpcinvariants.mpi.attempt import Attempt, Record
 from pytest_hpcinvariants.mpi.diagnosis import (
     describe_deaths,
     describe_exit,
@@ -33,63 +33,6 @@ class NotEnoughResources(Exception):
     """The test cannot run here, through no fault of its own."""
 
 
-@dataclasses.dataclass
-class Record:
-    """What one rank said about one test."""
-
-    reports: list[Message] = dataclasses.field(default_factory=list)
-    xfail: Message | None = None
-    done: Message | None = None
-    #: For a rank that did not finish: its phase, stack and output.
-    status: Message | None = None
-
-    def ending(self) -> list[tuple[str, str, str]]:
-        """Equal for ranks that ended the same way, and empty for one that passed."""
-        return [
-            (report["when"], report["outcome"], report["signature"])
-            for report in self.reports
-            if report["outcome"] != "passed"
-        ]
-
-
-@dataclasses.dataclass
-class Attempt:
-    """One test on one pool."""
-
-    records: dict[int, Record]
-    #: Why we stopped waiting, if some rank did not finish.
-    stop: Literal["stranded", "timeout", "death", "exit"] | None = None
-    #: The ranks that died, and the words for it.
-    dead: list[int] = dataclasses.field(default_factory=list)
-    deaths: str = ""
-    timeout: float = 0.0
-    seconds: float = 0.0
-    exit_request: Message | None = None
-
-    def is_plain_pass(self) -> bool:
-        """True if nothing that the controller has yet to judge can fail the test."""
-        return self.left_pool_clean() and not any(
-            record.xfail or record.ending() or any("extra" in each for each in record.reports)
-            for record in self.records.values()
-        )
-
-    def has(self, outcome: str) -> bool:
-        return any(outcome == each[1] for r in self.records.values() for each in r.ending())
-
-    def left_traffic(self) -> bool:
-        return any(record.done and record.done["traffic"] for record in self.records.values())
-
-    def left_pool_clean(self) -> bool:
-        first = next(iter(self.records.values())).ending()
-        return self.stop is None and all(
-            record.done is not None
-            and not record.done["traffic"]
-            and not record.done["spent"]
-            and record.ending() == first
-            for record in self.records.values()
-        )
-
-
 class Pool:
     def __init__(self, job: Job, on_output: OutputSink, live: bool) -> None:
         self.job = job
@@ -104,9 +47,9 @@ class Pool:
 
     def await_start(self, seconds: float) -> None:
         """Wait until every rank has collected, and verify the world. Raises `LaunchError`."""
-        deadline = time.monotonic() + seconds
+        deadline = limit = time.monotonic() + seconds
         ready: dict[Member, Message] = {}
-        anyone_collected = False
+        collected = 0
         while len(ready) < self.job.size:
             launcher_code = self.job.launcher_code
             events = self._events(deadline)
@@ -117,14 +60,16 @@ class Pool:
                 if message["event"] == "import-error":
                     self.import_errors.setdefault(member.rank, []).append(message)
                 elif message["event"] == "collected":
-                    anyone_collected = True
+                    collected += 1
                 elif message["event"] == "ready":
                     check_size(self.job, message["size"])
-                    member.rank = member.rank if message["rank"] is None else message["rank"]
+                    member.rank = message["rank"]
                     ready[member] = message
-                if anyone_collected and self.import_errors:
-                    # The others may be waiting for it, in a collective at import.
-                    deadline = min(deadline, time.monotonic() + _IMPORT_GRACE_SECONDS)
+                # After an import error the others may be waiting, in a collective at import.
+                in_doubt = self.import_errors and 0 < collected < self.job.size
+                deadline = (
+                    min(limit, time.monotonic() + _IMPORT_GRACE_SECONDS) if in_doubt else limit
+                )
             if not events and launcher_code is not None:
                 raise launcher_exited(self.job, launcher_code)
             if time.monotonic() >= deadline and len(ready) < self.job.size:
@@ -188,20 +133,20 @@ class Pool:
         """Let the ranks exit, and say what went wrong if they did not do so cleanly."""
         self.job.tell_ranks({"event": "stop"})
         deadline = time.monotonic() + seconds
-        running = sum(member.end is None for member in self.job.members)
+        running: list[Member] = self.job.members
         bad: list[int] = []
         try:
             while running and time.monotonic() < deadline:
-                for member, message in self._events(deadline):
-                    running -= message["event"] == "ended"
-                    if message["event"] == "ended" and not _is_clean_exit(message):
-                        bad.append(member.rank)
-                        deadline = min(deadline, time.monotonic() + _DEATH_GRACE_SECONDS)
+                self._events(deadline)
+                bad += [m.rank for m in running if m.end and not _is_clean_exit(m.end)]
+                running = [member for member in running if member.end is None]
+                if bad:
+                    deadline = min(deadline, time.monotonic() + _DEATH_GRACE_SECONDS)
             if bad:
                 return self._describe_deaths(bad)
             if running and not may_hang:
                 self.job.ask_keepers(stack=True)
-                stuck = {m.rank: m.status or {} for m in self.job.members if m.end is None}
+                stuck = {m.rank: m.status or {} for m in running}
                 return (
                     f"The ranks hung at exit, and were killed after {format_duration(seconds)}.\n"
                     + describe_positions(stuck)

@@ -2,8 +2,8 @@ import faulthandler
 
 import pytest
 
+from pytest_hpcinvariants.mpi.attempt import Attempt, Record
 from pytest_hpcinvariants.mpi.diagnosis import describe_deaths, describe_positions
-from pytest_hpcinvariants.mpi.pool import Attempt, Record
 from pytest_hpcinvariants.mpi.stacks import format_stack
 from pytest_hpcinvariants.plugins.mpi.verdict import Verdict
 

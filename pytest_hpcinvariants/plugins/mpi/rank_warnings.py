@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_hpcinvariants.mpi.pool import Attempt
+    from pytest_hpcinvariants.mpi.attempt import Attempt
 
 
 def pack_warning(warning: warnings.WarningMessage) -> list[str | int]:

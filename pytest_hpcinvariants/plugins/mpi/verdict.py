@@ -15,8 +15,9 @@ from pytest_hpcinvariants.findings import (
     finding_from_json,
     format_ranks,
 )
+from pytest_hpcinvariants.mpi.attempt import Attempt
 from pytest_hpcinvariants.mpi.diagnosis import describe_positions, group_ranks, stray_finding
-from pytest_hpcinvariants.mpi.pool import GRACE_SECONDS, Attempt
+from pytest_hpcinvariants.mpi.pool import GRACE_SECONDS
 from pytest_hpcinvariants.mpi.wire import Message
 from pytest_hpcinvariants.plugins.checks import checks_for, judge_named
 from pytest_hpcinvariants.plugins.mpi import pytest_private

@@ -32,8 +32,9 @@ FATAL = """
     @pytest.mark.mpi(n=2)
     def test_it(comm):
         if comm.rank == {rank}:
+            comm.recv()
             {fault}
-        comm.Barrier()
+        comm.sendrecv(None, dest={rank})
 
     def test_never_reached(): pass
 """

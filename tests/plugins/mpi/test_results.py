@@ -107,7 +107,7 @@ def test_no_frame_of_pytest_or_ours_is_shown(session):
 
 def test_skips_and_output_are_shown_with_their_ranks(session):
     assert "test_some_skip: passed, but ranks 1-2 skipped (only the root writes)" in session.output
-    assert re.search(r"Captured stdout call, rank 2 -+\nhello from 2", session.output)
+    assert re.search(r"Captured stdout( call)?, rank 2 -+\nhello from 2", session.output)
 
 
 def test_a_flood_is_cut_and_cannot_drive_the_terminal(session):

@@ -11,8 +11,17 @@ import pytest
 pytestmark = pytest.mark.mpi(n=3)
 
 
+def strand_all_but(comm, culprit):
+    """Returns on the culprit alone, once the others are sure to be at the line that blocks."""
+    if comm.rank != culprit:
+        comm.sendrecv(None, dest=culprit, source=culprit)
+    for _ in range(comm.size - 1):
+        comm.recv()
+
+
 @pytest.fixture
 def broken_on_rank_1(comm):
+    comm.Barrier()
     if comm.rank == 1:
         raise OSError("no mesh file")
 
@@ -20,9 +29,8 @@ def broken_on_rank_1(comm):
 @pytest.fixture
 def bad_teardown_on_rank_2(comm):
     yield
-    if comm.rank == 2:
-        raise OSError("cannot unlink")
-    comm.Barrier()
+    strand_all_but(comm, 2)
+    raise OSError("cannot unlink")
 
 
 def receive_from_neighbour(comm):
@@ -35,12 +43,14 @@ def test_assertion_on_one_rank(comm):
 
 
 def test_two_kinds_of_failure(comm):
+    comm.Barrier()
     if comm.rank == 1:
         raise KeyError("odd one out")
     assert comm.rank == 99
 
 
 def test_raise_while_others_wait(comm):
+    comm.Barrier()
     if comm.rank == 1:
         raise ValueError("boom")
     comm.Barrier()
@@ -55,16 +65,14 @@ def test_teardown_error_while_others_wait(bad_teardown_on_rank_2):
 
 
 def test_segfault(comm):
-    if comm.rank == 1:
-        print("about to read address 0")
-        ctypes.string_at(0)
-    comm.Barrier()
+    strand_all_but(comm, 1)
+    print("about to read address 0")
+    ctypes.string_at(0)
 
 
 def test_sigkill(comm):
-    if comm.rank == 2:
-        os.kill(os.getpid(), signal.SIGKILL)
-    comm.Barrier()
+    strand_all_but(comm, 2)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_abort_0(comm):
