@@ -207,6 +207,9 @@ def pytest_runtest_makereport(
             checks_for(item).record(call.excinfo.value.findings)
         if report.failed and not item.config.getoption("fulltrace", False):
             hide_our_frames(item, call.excinfo.value, report)
+        crash = getattr(report.longrepr, "reprcrash", None)
+        if crash is not None and isinstance(call.excinfo.value, InvariantError):
+            crash.message = str(call.excinfo.value)  # the short summary has room for the rule only
     if _CHECKS in item.stash:
         item.stash[_CHECKS].move_to(report)
     if call.when == "teardown" and _CHECKS in item.stash:

@@ -64,6 +64,7 @@ def test_xfail_warnings_ignores_and_failed_bodies(run):
     result.assert_outcomes(passed=2, xfailed=1, failed=1, warnings=1)
     result.stdout.fnmatch_lines(["E *write-id] went back", "*Captured findings*", "*slot 7*"])
     result.stdout.no_fnmatch_line("*findings.py*")
+    result.stdout.fnmatch_lines(["FAILED *::test_explained - [[]write-id] went back"])
 
 
 def test_a_rule_is_ignored_for_the_run(run):
