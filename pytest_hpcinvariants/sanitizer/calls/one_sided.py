@@ -206,7 +206,7 @@ def _adopt(session: Session, win: MPI.Win) -> Window | None:
     if not win or world_ranks(win.Get_group()) is None:
         return None
     group = win.Get_group()
-    private = MPI.Intracomm(session.channel.comm).Create_group(group)
+    private = session.channel.communicator_for(group)
     group.Free()
     return Window(win, private, UNKNOWN_ORIGIN, win.name or "a window made earlier")
 

@@ -40,6 +40,11 @@ class Channel:
             if not request.Test():
                 keep_until_done(request)
 
+    def communicator_for(self, group: MPI.Group) -> MPI.Intracomm:
+        """Collective over `group`. Open MPI sends this call's tag as that of an ordinary
+        message, so it must be one that no note has, or a slower rank would take it for a note."""
+        return MPI.Intracomm(self.comm).Create_group(group, tag=_TAGS)
+
     def drain(self) -> None:
         """Hand the notes that have arrived to their listeners."""
         while (note := self._receive(self._tag)) is not None:
