@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_hpcinvariants.mpi.launcher import PERMISSIONS, find_installation
+
 pytest_plugins = ["pytester"]
 
 RUN_TIMEOUT = 300
@@ -130,10 +132,13 @@ def wait_until():
 
 
 @pytest.fixture(scope="session")
-def bare_mpiexec():
-    """`bare_mpiexec(n)` gives the options of `Project.run` for `mpiexec -n N pytest`."""
-    from pytest_hpcinvariants.mpi import launcher
+def installation():
+    """The MPI under test. The first `mpiexec` on PATH may belong to another."""
+    return find_installation(os.environ)
 
-    installation = launcher.find_installation(os.environ)
-    env = dict(launcher.PERMISSIONS)
+
+@pytest.fixture(scope="session")
+def bare_mpiexec(installation):
+    """`bare_mpiexec(n)` gives the options of `Project.run` for `mpiexec -n N pytest`."""
+    env = dict(PERMISSIONS)
     return lambda n: {"under": installation.command(n, [], None), "env": env}

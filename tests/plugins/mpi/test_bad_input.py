@@ -90,8 +90,8 @@ N_WORLDS_OF_ONE = """
     ],
     ids=["missing", "exits", "foreign", "miscounts", "hostfile"],
 )
-def test_a_launcher_that_does_not_work(make_project, option, words, monkeypatch):
-    monkeypatch.setenv("PATH", sys.executable.rpartition("/")[0], prepend=":")
+def test_a_launcher_that_does_not_work(make_project, option, words, installation, monkeypatch):
+    monkeypatch.setenv("PATH", installation.launcher.rpartition("/")[0], prepend=":")
     project = make_project({"test_it.py": MARKED, "foreign.py": N_WORLDS_OF_ONE})
     session = project.run(option, "--hpc-timeout=0")
     assert session.outcomes == {"test_serial": "passed", "test_marked": "error"}

@@ -1,5 +1,6 @@
 """The `mpiexec` fixture, and the budgets that it shares with the marker."""
 
+import shlex
 import sys
 
 import pytest
@@ -62,8 +63,9 @@ BUDGETS = """
 """
 
 
-@pytest.mark.parametrize("launcher", [[], ["--hpc-launcher=mpiexec"]], ids=["own", "given"])
-def test_budgets_skip_with_the_figures(make_project, launcher):
+@pytest.mark.parametrize("given", [False, True], ids=["own launcher", "given launcher"])
+def test_budgets_skip_with_the_figures(make_project, installation, given):
+    launcher = [f"--hpc-launcher={shlex.quote(installation.launcher)}"] * given
     session = make_project({"test_it.py": BUDGETS}).run(
         "--hpc-max-ranks=2", *launcher, env={"CUDA_VISIBLE_DEVICES": "7,5,3,1,0"}
     )
