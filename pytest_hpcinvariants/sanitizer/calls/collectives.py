@@ -99,6 +99,7 @@ def _collective(
     root = None if root is None else operator.index(root)
     op = _op_name(given.get("op", MPI.SUM)) if "op" in names else None
     in_place = any(given.get("sendbuf", 0) is each for each in (None, MPI.IN_PLACE))
+    in_place &= not family.startswith("Scatter")  # there, None is just a rank that is not the root
     send, receive = _buffers(family, shape, comm, known, given, root, in_place)
     used = [region for region in (send, receive) if region is not None]
     sent, received = _payloads(family, known, given, send, receive, in_place)

@@ -171,6 +171,12 @@ def test_vector_counts(comm, bug):
     comm.Gatherv(np.ones(1 + comm.rank), [np.empty(3), [2, 1] if bug else [1, 2]], root=1)
 
 
+@finds("collective-mismatch", "sends 3 float64 to rank 1", "expects 2 float64")
+def test_uneven_shares_with_none_off_the_root(comm, bug):
+    whole = [np.ones(4), [1, 3]] if comm.rank == 0 else None
+    comm.Scatterv(whole, np.empty([1, 3 - bug][comm.rank]))
+
+
 @finds("collective-mismatch", "the count in Alltoallv")
 def test_counts_not_transposed(comm, bug):
     counts = np.array([[1, 2], [3, 4]])
