@@ -44,6 +44,8 @@ class Send:
     def detach(self) -> bool:
         """Send from a copy, if one can be made."""
         region = self.region
+        if region is not None and region.nbytes > regions.MAX_COUNT:
+            return False
         if self._copy is None and region is not None and (region.is_readable or not region.nbytes):
             if region.types.is_predefined:
                 self._copy = region.read() if region.nbytes else b""

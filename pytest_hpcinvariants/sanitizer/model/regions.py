@@ -21,6 +21,8 @@ from pytest_hpcinvariants.sanitizer.model.footprints import Footprint
 from pytest_hpcinvariants.sanitizer.model.records import Payload
 
 UNREADABLE = (TypeError, ValueError, LookupError, BufferError, ArithmeticError, MPI.Exception)
+#: Before MPI 4, a count is a C int. Longer buffers cannot be passed on as bytes.
+MAX_COUNT = 2**31 - 1
 _HEAD_BYTES = 32
 
 
@@ -63,6 +65,8 @@ class Region:
     def as_bytes(self) -> list[Any] | None:
         """The same memory as a buffer argument of type `MPI.BYTE`, if it is that simple."""
         if not (self.is_readable and self.footprint.dense and self.types.is_predefined):
+            return None
+        if self.high - self.base > MAX_COUNT:
             return None
         return [self.array, (self.nbytes, self.low - self.base), MPI.BYTE]
 

@@ -75,6 +75,12 @@ def test_a_short_message_into_a_column(comm):
     assert matrix.tolist() == [[1, 5], [1, 5], [0, 5]]
 
 
+def test_a_buffer_of_over_two_gibibytes(comm):
+    into = np.empty(2**28 + 1)  # its pages are never touched
+    comm.Sendrecv(np.ones(2), 1 - comm.rank, recvbuf=into)
+    assert into[1] == 1
+
+
 def test_a_cancelled_receive(comm):
     into, status = np.arange(4), MPI.Status()
     request = comm.Irecv(into)
