@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any, Literal
+from typing import Any
 
 from mpi4py import MPI
 
@@ -15,22 +15,20 @@ from pytest_hpcinvariants.sanitizer.model.communicators import UNKNOWN_ORIGIN, w
 from pytest_hpcinvariants.sanitizer.model.datatypes import type_map
 from pytest_hpcinvariants.sanitizer.model.footprints import Footprint
 from pytest_hpcinvariants.sanitizer.model.operations import Operation
-from pytest_hpcinvariants.sanitizer.model.records import Access, Call, Collective, Payload
+from pytest_hpcinvariants.sanitizer.model.records import Access, Call, Collective, Kind, Payload
 from pytest_hpcinvariants.sanitizer.model.windows import Epoch, Window, window
 from pytest_hpcinvariants.sanitizer.rules import one_sided as rules
 from pytest_hpcinvariants.sanitizer.session import Session
 
 TABLE = Table()
 
-Kind = Literal["write", "read", "atomic"]
-
 _ACCESSES: dict[tuple[str, ...], tuple[Kind, str]] = {
     ("Put", "Rput"): ("write", "origin target_rank target"),
     ("Get", "Rget"): ("read", "origin target_rank target"),
-    ("Accumulate", "Raccumulate"): ("atomic", "origin target_rank target op"),
-    ("Get_accumulate", "Rget_accumulate"): ("atomic", "origin result target_rank target op"),
-    ("Fetch_and_op",): ("atomic", "origin result target_rank target_disp op"),
-    ("Compare_and_swap",): ("atomic", "origin compare result target_rank target_disp"),
+    ("Accumulate", "Raccumulate"): ("atomic write", "origin target_rank target op"),
+    ("Get_accumulate", "Rget_accumulate"): ("atomic write", "origin result target_rank target op"),
+    ("Fetch_and_op",): ("atomic write", "origin result target_rank target_disp op"),
+    ("Compare_and_swap",): ("atomic write", "origin compare result target_rank target_disp"),
 }
 
 
@@ -80,7 +78,9 @@ def _access(
     rank = operator.index(rank)
     origin = regions.simple(given.get("origin"), writes=kind == "read")
     result = regions.simple(given.get("result"), writes=True)
-    used = [r for r in (None if given.get("op") == MPI.NO_OP else origin, result) if r is not None]
+    if given.get("op") == MPI.NO_OP:
+        kind = "atomic read"
+    used = [r for r in (None if kind == "atomic read" else origin, result) if r is not None]
     target = _target(given.get("target", given.get("target_disp")), origin)
     with session.lock:
         epoch = session.epochs.setdefault(win.handle, Epoch())

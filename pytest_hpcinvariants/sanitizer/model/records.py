@@ -102,11 +102,14 @@ class Stall(NamedTuple):
     calls_made: int
 
 
+Kind = Literal["write", "read", "atomic write", "atomic read"]
+
+
 class Access(NamedTuple):
     """A one-sided call, with the spans of bytes that it touches in its target's window."""
 
     call: Call
-    kind: Literal["write", "read", "atomic"]
+    kind: Kind
     spans: list[tuple[int, int]]
 
 

@@ -10,7 +10,13 @@ from pytest_hpcinvariants.sanitizer.rules.messages import types_differ
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
 from pytest_hpcinvariants.units import format_size
 
-_VERBS = {"write": "writes", "read": "reads", "atomic": "accumulates into"}
+_VERBS = {
+    "write": "writes",
+    "read": "reads",
+    "atomic write": "accumulates into",
+    "atomic read": "reads",
+}
+_MAY_MEET = ({"read", "atomic read"}, {"atomic write", "atomic read"})
 
 
 def outside_window(
@@ -45,7 +51,7 @@ def conflict(target: int, accesses: Sequence[Access], window_name: str) -> Findi
     for start, end, index in spans:
         access = accesses[index]
         for kind, (reach, other) in furthest.items():
-            if reach > start and (kind != access.kind or kind == "write"):
+            if reach > start and not any({kind, access.kind} <= each for each in _MAY_MEET):
                 return finding(
                     "rma-conflict",
                     f"two accesses in one fence epoch meet at bytes {start:,} to "

@@ -240,6 +240,20 @@ def test_accesses_conflict(comm, bug, methods):
         win.Free()
 
 
+@finds("rma-conflict", "Fetch_and_op accumulates into them", "Get reads them")
+def test_a_get_beside_a_fetch(comm, bug):
+    win = MPI.Win.Allocate(8, 8, comm=comm)
+    win.Fence()
+    if comm.rank == 0:
+        win.Fetch_and_op(np.ones(1), np.empty(1), 0, op=MPI.SUM if bug else MPI.NO_OP)
+    else:
+        win.Get(np.empty(1), 0)
+    try:
+        win.Fence()
+    finally:
+        win.Free()
+
+
 @finds("rma-conflict", "writes them", "reads them")
 def test_one_rank_reads_what_it_put(comm, bug):
     win, other = MPI.Win.Allocate(8, 8, comm=comm), 1 - comm.rank
