@@ -7,6 +7,7 @@ import itertools
 from typing import Any
 
 from mpi4py import MPI
+from mpi4py.MPI import COMM_WORLD  # bound now: tests replace it with a part of the world
 
 _aliases = itertools.count()
 _live: dict[Communicator, None] = {}
@@ -43,7 +44,7 @@ def communicator(comm: MPI.Comm) -> Communicator | None:
         return None
     known: Any = comm.Get_attr(_keyval())
     if known is None:
-        if comm == MPI.COMM_WORLD:
+        if comm == COMM_WORLD:
             return adopt(comm, _WORLD, "COMM_WORLD")
         if comm == MPI.COMM_SELF:
             return adopt(comm, _SELF, "COMM_SELF")
@@ -65,7 +66,7 @@ def adopt(comm: MPI.Comm, origin: int, name: str) -> Communicator | None:
 
 def world_ranks(group: MPI.Group) -> tuple[int, ...] | None:
     """Frees the group."""
-    world = MPI.COMM_WORLD.Get_group()
+    world = COMM_WORLD.Get_group()
     ranks = tuple(group.Translate_ranks(None, world))
     world.Free()
     group.Free()

@@ -106,6 +106,21 @@ def test_one_sided_types(comm, bug):
         win.Free()
 
 
+@finds("type-mismatch", "rank 1 receives another type than rank 0 sent")
+def test_comm_world_replaced_by_the_test(comm, bug):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MPI, "COMM_WORLD", backwards := comm.Split(key=-comm.rank))
+        private = backwards.Dup()
+    try:
+        if comm.rank == 0:
+            private.Send(np.ones(2), 0)
+        else:
+            private.Recv(np.empty(2, "i8" if bug else "f8"))
+    finally:
+        private.Free()
+        backwards.Free()
+
+
 @finds("order-mismatch", "Fortran-ordered", "C-ordered", "(2, 3)")
 @pytest.mark.parametrize("order", "CF")
 def test_matrix_order(comm, bug, order):
