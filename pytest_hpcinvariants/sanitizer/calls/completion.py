@@ -164,7 +164,11 @@ class _Completion:
 
     def _needs(self) -> Iterable[Need | None]:
         pairs = zip(self._requests, self._operations, strict=False)
-        return [each.need() if each else None for request, each in pairs if request]
+        return [
+            each.need() if each else None
+            for request, each in pairs
+            if request and (each or not _is_inactive(request))
+        ]
 
     def _test(self, test: Real, arguments: tuple[Any, ...], status: Any) -> bool:
         """Settle what completed, and say whether a wait would now return."""
@@ -202,6 +206,10 @@ class _Completion:
         if self._kind == "any":
             return (result[0], result[2]) if is_pickled else result[0]
         return result[1] if is_pickled and self._kind != "some" else result
+
+
+def _is_inactive(request: MPI.Request) -> bool:
+    return isinstance(request, MPI.Prequest) and request.Get_status()
 
 
 @TABLE.handles(MPI.Request, "Cancel", "cancel")

@@ -83,6 +83,17 @@ def test_waiting_for_any_of_none(comm, bug):
     requests[0].Wait()
 
 
+@finds("deadlock", "Waitany is blocked", "(of Recv_init) waits for")
+def test_a_persistent_send_that_is_not_started(comm, bug):
+    other = 1 - comm.rank
+    requests = [comm.Recv_init(np.empty(1), other), comm.Send_init(np.ones(1), other)]
+    MPI.Prequest.Startall(requests[:1] if bug else requests)
+    while MPI.Request.Waitany(requests) != MPI.UNDEFINED:
+        pass
+    for request in requests:
+        request.Free()
+
+
 @finds("deadlock", "0 -> 1 -> 0")
 def test_collectives_on_two_communicators(comm, bug):
     second = comm.Dup()
