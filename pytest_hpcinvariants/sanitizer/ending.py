@@ -39,11 +39,16 @@ class Ending:
 
 
 def announce_failure(session: Session) -> None:
-    """From now on the runner deals with ranks that wait for this one."""
+    """From now on the runner deals with ranks that wait for this one.
+
+    After a deadlock in a collective the ranks still end together, and finish its meeting. Under
+    a bare `mpiexec` they are not replaced, and the next test's collective would join it.
+    """
     with session.lock:
         if not (session.has_failed or session.is_closed or MPI.Is_finalized()):
             session.has_failed = True
-            session.channel.tell(range(session.channel.comm.size), "ended", None)
+            if not session.waiting.owes_meeting:
+                session.channel.tell(range(session.channel.comm.size), "ended", None)
 
 
 def end(session: Session, keepers: Collection[object]) -> Ending:
@@ -51,7 +56,7 @@ def end(session: Session, keepers: Collection[object]) -> Ending:
     if MPI.Is_finalized():
         session.is_closed = True
         return Ending(session.unreported())
-    all_ended = not session.has_failed and _await_others(session)
+    all_ended = (not session.has_failed or session.waiting.owes_meeting) and _await_others(session)
     with session.lock:
         session.is_closed = True
         for operation in session.in_flight.unseen_completions():
@@ -78,7 +83,7 @@ def end(session: Session, keepers: Collection[object]) -> Ending:
             for meeting in unfinished
             if meeting.call not in explained and meeting.call.method
         ]
-        if all_ended:
+        if all_ended and not session.has_failed:
             ending.leftovers = tallied(leftovers)
         else:
             ending.is_dirty |= not sends_are_done()
@@ -103,7 +108,7 @@ def _await_others(session: Session) -> bool:
     endings = {rank: note for rank, note in session.ended.items() if note is not None}
     if len(endings) < size:
         return False
-    # The test caught a deadlock in a collective. Joining its meeting leaves nothing half done.
+    # After a deadlock in a collective, joining its meeting leaves nothing half done.
     left = {meeting for _, abandoned in endings.values() for meeting in abandoned}
     for key, number in left:
         if meetings.entered[key] == number - 1 and len(comms := with_key(key)) == 1:

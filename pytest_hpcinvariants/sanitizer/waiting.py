@@ -59,6 +59,8 @@ class Waiting:
         self._waits: dict[int, _Wait] = {}
         self._patience_left = _TIMES_PATIENT
         self._awaits_released = False
+        #: A deadlock has ended a call of this rank, and left some rank's meeting half done.
+        self.owes_meeting = False
         #: By sender and serial: messages let go in a deadlock, and the finding if they caused it.
         self.released: dict[tuple[int, int], Finding | None] = {}
 
@@ -167,4 +169,6 @@ class Waiting:
                 operation.let_go()
         elif stuck[session.rank].calls_made == session.calls_made:
             for wait in self._waits.values():
-                wait.deadlock = finding if wait.call is not None else None
+                if wait.call is not None:
+                    wait.deadlock = finding
+                    self.owes_meeting |= deadlock.has_collective(stuck)

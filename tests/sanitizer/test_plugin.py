@@ -190,6 +190,25 @@ def test_fixtures_that_outlive_a_test(verdicts, pytester):
     assert result.ret == 0
 
 
+def test_a_deadlock_in_a_collective_spares_the_next_test_in_place(make_project, bare_mpiexec):
+    source = """
+        def test_alone(comm):
+            if comm.rank == 1:
+                comm.Barrier()
+
+        def test_against_a_receive(comm):
+            comm.Barrier() if comm.rank == 1 else comm.recv()
+
+        def test_healthy(comm):
+            assert comm.allreduce(1) == 2
+        """
+    project = make_project({"test_it.py": HEADER + textwrap.dedent(source)})
+    session = project.run("--hpc-sanitize", **bare_mpiexec(2))
+    assert "[deadlock]" in session["test_alone"].text
+    assert "[deadlock]" in session["test_against_a_receive"].text
+    assert session["test_healthy"].outcome == "passed"
+
+
 def test_a_failed_self_test_is_an_error(verdicts, pytester):
     pytester.makeconftest(
         """

@@ -35,6 +35,10 @@ def held_sends(stuck: Stalls) -> dict[tuple[int, int], bool]:
     }
 
 
+def has_collective(stuck: Stalls) -> bool:
+    return any(need.kind == "collective" for stall in stuck.values() for need in _needs(stall))
+
+
 def deadlock(stuck: Stalls) -> Finding:
     waits_for = _graph(stuck)
     finished = {peer for peers in waits_for.values() for peer in peers if not stuck[peer].blocked}
