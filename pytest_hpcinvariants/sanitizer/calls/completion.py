@@ -147,6 +147,8 @@ class _Completion:
                 session.judge_meetings()
                 self._test(real, arguments, status)
                 return self._result
+        if kind == "all" and session.has_file_requests and None in self._operations:
+            return self._wait_blindly(real, arguments, status)
         test = getattr(MPI.Request, ("test" if method.islower() else "Test") + kind)
         meetings = [each.meeting.request for each in self._known if each.meeting and needs_all]
 
@@ -161,6 +163,17 @@ class _Completion:
 
         session.waiting.until(self._call, poll, self._needs, needs_all, self._known)
         return self._as_wait(self._result)
+
+    def _wait_blindly(self, real: Real, arguments: tuple[Any, ...], status: Any) -> Any:
+        """MPICH's `Testall` fails on a file request that completes before the others."""
+        with self._session.lock:
+            for operation in self._known:
+                operation.let_go()
+        result = real(*arguments, status)
+        with self._session.lock:
+            for index in range(len(self._operations)):
+                self._settle(index, status, index)
+        return result
 
     def _needs(self) -> Iterable[Need | None]:
         pairs = zip(self._requests, self._operations, strict=False)
@@ -210,6 +223,14 @@ class _Completion:
 
 def _is_inactive(request: MPI.Request) -> bool:
     return isinstance(request, MPI.Prequest) and request.Get_status()
+
+
+@TABLE.handles(
+    MPI.File, *(f"I{verb}{form}" for verb in ("read", "write") for form in ("", "_at", "_shared"))
+)
+def start_io(session: Session, call: Call, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    session.has_file_requests = True
+    return real(*args, **kwargs)
 
 
 @TABLE.handles(MPI.Request, "Cancel", "cancel")

@@ -3,6 +3,7 @@
 import array
 import ctypes
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -259,6 +260,18 @@ def test_an_intercommunicator(comm):
     assert bridge.bcast("x", root=MPI.ROOT if comm.rank else 0) == ("x", None)[comm.rank]
     bridge.Free()
     alone.Free()
+
+
+def test_one_wait_for_a_file_and_a_message(comm, tmp_path):
+    into = np.zeros(4)
+    file = MPI.File.Open(MPI.COMM_SELF, tmp_path / "out", MPI.MODE_CREATE | MPI.MODE_WRONLY)
+    if comm.rank == 0:
+        MPI.Request.Waitall([file.Iwrite_at(0, np.ones(1)), comm.Irecv(into)])
+        assert into.tolist() == [1, 1, 0, 0]
+    else:
+        threading.Event().wait(0.05)  # so that the write is likely to complete first
+        comm.Send(np.ones(2), 0)
+    file.Close()
 
 
 def test_neighbours_at_an_open_edge(comm):
