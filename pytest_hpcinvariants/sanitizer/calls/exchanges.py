@@ -38,6 +38,8 @@ def exchange(
     session.admit(call, both)
 
     def unchanged() -> Any:
+        if wanted is not None:
+            session.matcher.lose_track(wanted.envelope)
         return real(comm, sendbuf, dest, sendtag, recvbuf, source, recvtag, *status, **named)
 
     if call.method == "Isendrecv":
@@ -69,6 +71,8 @@ def exchange_in_place(
     session.admit(call, used)
 
     def unchanged() -> Any:
+        if wanted is not None:
+            session.matcher.lose_track(wanted.envelope)
         return real(comm, buf, dest, sendtag, source, recvtag, *status, **named)
 
     if call.method == "Isendrecv_replace":

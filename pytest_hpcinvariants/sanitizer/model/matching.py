@@ -55,6 +55,7 @@ class Matcher:
         self._streams: dict[Envelope, _Stream] = collections.defaultdict(_Stream)
         self._posted: dict[Envelope, collections.OrderedDict[int, Receive]] = {}
         self._held_up: set[Envelope] = set()
+        self._unfollowed: set[Envelope] = set()
         channel.listen("sent", self._on_note)
         channel.listen("unsent", self._on_retraction)
 
@@ -104,13 +105,16 @@ class Matcher:
         if not posted:
             del self._posted[receive.envelope]
         if may_have_matched:
-            for envelope, stream in self._streams.items():
-                stream.in_step &= not accepts(receive.envelope, envelope)
+            self.lose_track(receive.envelope)
         if was_first and None in receive.envelope:
             for envelope in [each for each in self._held_up if accepts(receive.envelope, each)]:
                 self._pair(envelope)
         elif receive.envelope in self._held_up:
             self._pair(receive.envelope)
+
+    def lose_track(self, pattern: Envelope) -> None:
+        """A receive may take a message unseen, even of a stream that has not begun."""
+        self._unfollowed.add(pattern)
 
     def pair_all(self) -> None:
         """Pair the receives whose notes came late."""
@@ -140,6 +144,8 @@ class Matcher:
 
     def _pair(self, envelope: Envelope) -> None:
         stream = self._streams[envelope]
+        if self._unfollowed:
+            stream.in_step &= self._unfollowed.isdisjoint(patterns_for(envelope))
         while stream.receives and stream.notes and self._is_next(envelope, stream.receives[0][0]):
             note, receive = stream.notes.popleft(), heapq.heappop(stream.receives)[1]
             if note.payload is not None and receive.nbytes is not None:

@@ -244,6 +244,18 @@ def test_unseen_sends_and_receives(comm):
             comm.Recv(np.empty(2, "i8"), 0, tag)
 
 
+@pytest.mark.parametrize("first", ["Isendrecv", "by handle"])
+def test_equal_bytes_after_a_receive_that_is_not_followed(comm, first):
+    other, into = 1 - comm.rank, np.empty(2)
+    if first == "Isendrecv":
+        comm.Isendrecv(np.zeros(2), other, 0, into, other).Wait()
+    else:
+        handle = comm.Irecv(into).handle
+        comm.Send(np.zeros(2), other)
+        MPI.Request.fromhandle(handle).Wait()
+    comm.Sendrecv(np.zeros(2, "i8"), other, recvbuf=np.empty(2, "i8"))
+
+
 def test_an_unseen_wait(comm):
     out, into = np.ones(2), np.zeros(4)
     for _ in range(2):
