@@ -87,6 +87,15 @@ def misuse(item: pytest.Item, problem: str) -> NoReturn:
     raise pytest.fail.Exception(f"{item.nodeid}: {problem}", pytrace=False) from None
 
 
+def refuse_late_marker(item: pytest.Item, name: str) -> NoReturn:
+    """For a marker that decides how the fixtures run, and so cannot come from one."""
+    misuse(
+        item,
+        f"the {name} marker was added during set-up, too late to take effect. Put it on the "
+        "test, or add it in pytest_collection_modifyitems.",
+    )
+
+
 def did_you_mean(word: str, known: Collection[str], cutoff: float = 0.6) -> str:
     close = difflib.get_close_matches(word, known, n=1, cutoff=cutoff)
     return f" (did you mean {close[0]!r}?)" if close else ""

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_hpcinvariants.plugins.options import add_option, get_option, marker_arguments, misuse
+from pytest_hpcinvariants.plugins.options import (
+    add_option,
+    get_option,
+    marker_arguments,
+    misuse,
+    refuse_late_marker,
+)
 
 if TYPE_CHECKING:
     from pytest_hpcinvariants.plugins.races_fixture import DeadlineRace
@@ -53,7 +59,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     arguments = marker_arguments(item, "deadline_race", _KEYWORDS, positional=0)
     if arguments is None:
-        return (yield)
+        yield
+        if item.get_closest_marker("deadline_race") is not None:
+            refuse_late_marker(item, "deadline_race")
+        return None
     if item.get_closest_marker("mpi") is not None:
         misuse(
             item,

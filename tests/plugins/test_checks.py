@@ -116,3 +116,17 @@ def test_a_warning_made_an_error_fails_alone_but_hides_no_error(run):
     result = run(source, "-W", "error")
     result.assert_outcomes(failed=2)
     result.stdout.fnmatch_lines(["findings: 3 [[]padding]"])
+
+
+def test_a_marker_that_a_fixture_adds_too_late_is_refused(run):
+    result = run("""
+        import pytest
+
+        @pytest.fixture(params=["mpi", "deadline_race"])
+        def marks(request): request.applymarker(request.param)
+
+        def test_it(marks): pass
+    """)
+    result.assert_outcomes(failed=1, errors=1)
+    for name in ("mpi", "deadline_race"):
+        result.stdout.fnmatch_lines([f"*the {name} marker was added during set-up, too late*"])

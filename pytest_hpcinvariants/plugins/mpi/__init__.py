@@ -16,7 +16,7 @@ from pytest_hpcinvariants.mpi.placement import RANK_VARIABLE
 from pytest_hpcinvariants.plugins.checks import WORLD
 from pytest_hpcinvariants.plugins.mpi import compat, fixtures, marker, parameters, settings
 from pytest_hpcinvariants.plugins.mpi.catalogue import COLLECTED, DESELECTED
-from pytest_hpcinvariants.plugins.options import misuse
+from pytest_hpcinvariants.plugins.options import misuse, refuse_late_marker
 
 _ROLE = "hpcinvariants-role"
 
@@ -103,6 +103,12 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
             "marked it too late. Turn that plugin off with `-p no:NAME`, or mark the test "
             "during collection.",
         )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    if WORLD not in item.config.stash and marker.is_marked(item):
+        refuse_late_marker(item, "mpi")
 
 
 @pytest.hookimpl(trylast=True)
