@@ -208,13 +208,22 @@ def pytest_runtest_makereport(
         if report.failed and not item.config.getoption("fulltrace", False):
             hide_our_frames(item, call.excinfo.value, report)
         crash = getattr(report.longrepr, "reprcrash", None)
-        if crash is not None and isinstance(call.excinfo.value, InvariantError):
-            crash.message = str(call.excinfo.value)  # the short summary has room for the rule only
+        if crash is not None:
+            crash.message = _headline(item, call.excinfo.value) or crash.message
     if _CHECKS in item.stash:
         item.stash[_CHECKS].move_to(report)
     if call.when == "teardown" and _CHECKS in item.stash:
         del item.stash[_CHECKS]
     return report
+
+
+def _headline(item: pytest.Item, error: BaseException) -> str | None:
+    """The short summary has no room for our error's type, or for the test's id a second time."""
+    if isinstance(error, InvariantError):
+        return str(error)
+    if isinstance(error, pytest.fail.Exception) and str(error).startswith(f"{item.nodeid}: "):
+        return str(error).removeprefix(f"{item.nodeid}: ")
+    return None
 
 
 def _marked_rules(item: pytest.Item) -> list[object]:

@@ -17,6 +17,7 @@ from pytest_hpcinvariants.plugins.mpi.catalogue import DESELECTED, key_of
 from pytest_hpcinvariants.plugins.mpi.parameters import shuffled_keys
 from pytest_hpcinvariants.plugins.mpi.pools import Pools, Problem
 from pytest_hpcinvariants.plugins.mpi.rank_warnings import replay_warnings
+from pytest_hpcinvariants.plugins.mpi.rendering import Explanation
 from pytest_hpcinvariants.plugins.mpi.verdict import Verdict, new_report
 
 _MAX_NAMED = 10
@@ -200,7 +201,9 @@ class Controller:
 
 def _not_run(item: pytest.Item, error: str = "", skip: str = "") -> list[pytest.TestReport]:
     if error:
-        setup = new_report(item, "setup", "failed", f"{item.nodeid}: {error}")
+        explanation = Explanation(item)
+        explanation.add_text(f"{item.nodeid}: {error}")
+        setup = new_report(item, "setup", "failed", explanation.longrepr())
     else:
         place = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {skip}")
         setup = new_report(item, "setup", "skipped", place)

@@ -31,6 +31,7 @@ class Explanation:
         if self._crash is None:
             line = (self.item.location[1] or 0) + 1
             headline = text.partition("\n")[0].removesuffix(":")
+            headline = headline.removeprefix(f"{self.item.nodeid}: ")
             self._crash = {"path": str(self.item.path), "lineno": line, "message": headline}
         self._append(f"\n{text}" if self._chain else text)
 

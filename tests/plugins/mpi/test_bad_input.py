@@ -41,6 +41,8 @@ def test_each_mistake_in_a_marker_fails_its_own_test(make_project):
     assert session["test_b"].text == (
         "test_it.py::test_b: the comm fixture needs MPI ranks: add @pytest.mark.mpi(n=...)"
     )
+    assert "ERROR test_it.py::test_0 - n=0 must be" in session.output
+    assert "ERROR test_it.py::test_b - the comm fixture needs" in session.output
     assert "the mpi_tmp_path fixture needs" in session["test_c"].text
     assert session["test_serial"].outcome == "passed"
     assert "pools started" not in session.output
