@@ -8,11 +8,14 @@ from typing import Any
 
 import pytest
 
+from pytest_hpcinvariants.plugins.checks import WORLD
+from pytest_hpcinvariants.plugins.mpi import settings
 from pytest_hpcinvariants.plugins.options import bind_marker
 
 _NAMES = pytest.StashKey[tuple[str, ...]]()
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _OLD_KEYWORDS = ["min_size", "ranks", "unit", "threads"]
+_FOLDERS = frozenset({"mpi_tmp_path", "mpi_tmpdir", "mpi_file_name"})
 #: Each plugin's name in pytest, its distribution, and the marker that it would act on.
 _RIVALS = [
     ("pytest_mpi", "pytest-mpi", "mpi"),
@@ -90,7 +93,7 @@ def expects_ranks(item: pytest.Item) -> bool:
     if item.config.pluginmanager.get_plugin("pytest_mpi") is not None:
         return False
     markers = map(item.get_closest_marker, ["mpi_skip", "mpi_break", "mpi_xfail"])
-    return any(markers) or "mpi_tmp_path" in getattr(item, "fixturenames", ())
+    return any(markers) or not _FOLDERS.isdisjoint(getattr(item, "fixturenames", ()))
 
 
 def apply_on_rank(item: pytest.Item) -> None:
@@ -113,12 +116,19 @@ def rival(item: pytest.Item) -> str | None:
 
 
 @pytest.fixture
-def mpi_tmpdir(mpi_tmp_path: Path) -> Any:
-    """`mpi_tmp_path` as a `py.path.local`."""
-    return importlib.import_module("py").path.local(mpi_tmp_path)
+def mpi_tmpdir(request: pytest.FixtureRequest) -> Any:
+    """A new temporary folder as a `py.path.local`, the same one on all ranks."""
+    return importlib.import_module("py").path.local(_folder(request))
 
 
 @pytest.fixture
-def mpi_file_name(mpi_tmp_path: Path) -> str:
+def mpi_file_name(request: pytest.FixtureRequest) -> str:
     """The name of an HDF5 file that does not exist yet, the same on all ranks."""
-    return str(mpi_tmp_path / "file.hdf5")
+    return str(_folder(request) / "file.hdf5")
+
+
+def _folder(request: pytest.FixtureRequest) -> Path:
+    # pytest-mpi serves unmarked tests too, as a world of one.
+    is_rank = WORLD in request.config.stash or settings.read(request.config).in_place
+    folder: Path = request.getfixturevalue("mpi_tmp_path" if is_rank else "tmp_path")
+    return folder

@@ -16,7 +16,8 @@ SUITE = """
 
     @pytest.mark.mpi_skip
     @pytest.mark.mpi_xfail
-    def test_serial(): assert size == 1
+    def test_serial(mpi_tmpdir, mpi_file_name):
+        assert size == 1 and os.path.dirname(mpi_file_name) == mpi_tmpdir
 
     @pytest.mark.mpi
     @pytest.mark.mpi_skip
