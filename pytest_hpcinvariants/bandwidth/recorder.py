@@ -57,6 +57,7 @@ class Recorder:
         self._lock = threading.Lock()
         self._home_thread = threading.current_thread()
         self._open: dict[Hashable, tuple[float, float, str]] = {}
+        self._unentered: dict[object, str] = {}
         self._rows: list[tuple[float, float, float, str]] = []
         self._added: list[Transfers] = []
         self._tally = Recording(concatenate([]))
@@ -88,17 +89,13 @@ class Recorder:
         size = self._size(nbytes)
         self._finish(size, self._seconds(start, "start"), self._seconds(end, "end"), _caller())
 
-    @contextlib.contextmanager
-    def transfer(self, nbytes: Quantity) -> Iterator[None]:
+    def transfer(self, nbytes: Quantity) -> contextlib.AbstractContextManager[None]:
         """Time the block, which may yield or await. If it raises, the transfer is left out."""
-        key = object()
-        self.begin(key, nbytes)
-        try:
-            yield
-        except BaseException:
-            self.cancel(key)
-            raise
-        self.end(key)
+        size, ticket, location = self._size(nbytes), object(), _caller()
+        # Another thread may be just about to enter its block when the test ends.
+        if threading.current_thread() is self._home_thread:
+            self._unentered[ticket] = location
+        return self._timed(size, ticket, location)
 
     def begin(self, key: Hashable, nbytes: Quantity) -> None:
         """Start timing a transfer that `end(key)` or `cancel(key)` will close."""
@@ -160,12 +157,31 @@ class Recorder:
         """Check what has been recorded so far. A test's end does this by itself."""
         return judge(self._require_ceiling(), self._recording())
 
+    @contextlib.contextmanager
+    def _timed(self, size: float, ticket: object, location: str) -> Iterator[None]:
+        self._unentered.pop(ticket, None)
+        key = object()
+        self._open[key] = (size, self._now(), location)
+        try:
+            yield
+        except BaseException:
+            self.cancel(key)
+            raise
+        self.end(key)
+
     def _recording(self) -> Recording:
         rows = self._rows.copy()
         nbytes, start, end, labels = zip(*rows, strict=True) if rows else ((), (), (), ())
         transfers = concatenate([Transfers(start, end, nbytes, labels=labels), *self._added])
         left_out = self._tally.left_out + len(self._open)
-        return dataclasses.replace(self._tally, transfers=transfers, left_out=left_out)
+        message = "transfer() times only a block: write `with bandwidth.transfer(nbytes):`"
+        findings = self._tally.findings + [
+            Finding("nothing-checked", message, location=location)
+            for location in dict.fromkeys(self._unentered.copy().values())
+        ]
+        return dataclasses.replace(
+            self._tally, transfers=transfers, left_out=left_out, findings=findings
+        )
 
     def _chosen_clock(self) -> Clock | None:
         return self._clock

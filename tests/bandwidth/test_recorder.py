@@ -139,3 +139,13 @@ def test_misuse_in_a_thread_cannot_get_lost(recorder):
     thread.join()
     assert not recorder.check().ok
     assert "a thread could not record" in str(recorder.check())
+
+
+def test_a_transfer_without_with_is_not_lost_among_others(recorder):
+    recorder.record(1, 0, 1)
+    for _ in range(2):
+        recorder.transfer("1 TB")
+    (finding,) = recorder.check().findings
+    assert finding.rule == "nothing-checked"
+    assert "write `with bandwidth.transfer(nbytes):`" in finding.message
+    assert "test_recorder.py:" in finding.location
