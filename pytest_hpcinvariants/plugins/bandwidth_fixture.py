@@ -24,6 +24,7 @@ from pytest_hpcinvariants.units import Quantity
 
 _KEYWORDS = ("limit", "latency", "burst", "resolution", "floor", "across_ranks")
 _MARKERS_OWN = ""
+_IDLE_RANK = "Each rank is checked alone. If only some of them transfer, give across_ranks=True."
 
 
 class Bandwidth(Recorder):
@@ -103,6 +104,8 @@ class Bandwidth(Recorder):
                 report = judge(ceiling, recording)
                 if name == _MARKERS_OWN and len(self._links) > 1 and not len(recording.transfers):
                     add_note(report, "Transfers on a link do not count against the marker's limit.")
+                if WORLD in self._item.config.stash and not len(recording.transfers):
+                    add_note(report, _IDLE_RANK)
                 _plot(self._item, name, ceiling, recording.transfers, report)
                 findings += _named(name, report.findings)
         if shares:

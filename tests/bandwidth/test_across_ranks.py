@@ -28,6 +28,11 @@ def test_shared_link(bandwidth):
 
 def test_nothing(): pass
 
+@pytest.mark.bandwidth(limit="1 MB/s")
+def test_idle_rank(bandwidth, comm):
+    if comm.rank:
+        bandwidth.record(1, 0, 1)
+
 @pytest.mark.parametrize("hosts", ["one", "many"])
 @pytest.mark.parametrize("clock", CLOCKS)
 def test_turns(bandwidth, comm, clock, hosts):
@@ -72,16 +77,22 @@ def pytest_runtest_setup(item):
 def test_ranks_share_one_ceiling_whatever_their_clocks(run, pytester):
     pytester.makeconftest(CONFTEST)
     result = run(TESTS, "-rf")
-    result.assert_outcomes(passed=8, failed=9)
+    result.assert_outcomes(passed=8, failed=10)
     failed = re.findall(r"^FAILED test_it.py::(\S+)", result.stdout.str(), re.MULTILINE)
-    assert failed[:3] == ["test_simulated[400000]", "test_shared_link", "test_nothing"]
-    assert all(name.startswith("test_at_once") for name in failed[3:])
+    assert failed[:4] == [
+        "test_simulated[400000]",
+        "test_shared_link",
+        "test_nothing",
+        "test_idle_rank",
+    ]
+    assert all(name.startswith("test_at_once") for name in failed[4:])
     result.stdout.fnmatch_lines(
         [
             "*[[]bandwidth-ceiling] 3 transfers moved 1.14 MiB in 1.00 s*",
             "*#2 *|=*=|*rank 2  test_it.py:*",
             "*[[]bandwidth-ceiling] link 'disk': 3 transfers*",
             "*[[]nothing-checked] no transfer finished*",
-            "findings: 8 [[]bandwidth-ceiling], 1 [[]nothing-checked]",
+            "*If only some of them transfer, give across_ranks=True.",
+            "findings: 8 [[]bandwidth-ceiling], 2 [[]nothing-checked]",
         ]
     )
