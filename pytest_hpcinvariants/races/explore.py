@@ -142,13 +142,14 @@ class Explorer:
 
     def _explain(self, record: Record, verdict: Verdict) -> Failure:
         assert verdict.cause is not None
-        return explain(record, verdict.cause, Token(self.test_id, record.choices.taken).advice())
+        replay = Token(self.test_id, record.choices.taken).advice()
+        return explain(record, verdict.cause, self.settings.allow, replay)
 
     def _nondeterministic(self, record: Record, verdict: Verdict, how: str) -> Failure:
         if record.halt is not None and record.halt.rule == "uncontrolled":
             return self._explain(record, verdict)
         message = f"the test is not deterministic: under the same schedule {how}\n"
-        failure = explain(record, verdict.cause, "") if verdict.cause else None
+        failure = explain(record, verdict.cause, self.settings.allow, "") if verdict.cause else None
         if failure is not None:
             message += f"That run failed: {failure.finding.message.splitlines()[0].rstrip(':')}\n"
         finding = Finding("nondeterministic", message + _DETERMINISM_ADVICE)

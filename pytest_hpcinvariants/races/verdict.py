@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import linecache
+import re
 import traceback
 from collections.abc import Iterator
 from types import TracebackType
@@ -16,6 +17,7 @@ from pytest_hpcinvariants.units import plural
 Allowed = tuple[type[BaseException], ...]
 
 _MAX_WAITING = 12
+_TIMEOUT = re.compile(r"Timed?[Oo]ut|Deadline|^(Empty|Full|BrokenBarrierError)$")
 
 
 @dataclasses.dataclass
@@ -54,7 +56,7 @@ def judge(record: Record, allow: Allowed) -> Verdict:
     return verdict
 
 
-def explain(record: Record, cause: Ending | Halt, replay: str) -> Failure:
+def explain(record: Record, cause: Ending | Halt, allow: Allowed, replay: str) -> Failure:
     rows = record.rows[: cause.rows if isinstance(cause, Ending) else record.rows_at_halt]
     marks = sum(row.action.startswith(timeline.MARK) for row in rows)
     schedule = (
@@ -65,7 +67,7 @@ def explain(record: Record, cause: Ending | Halt, replay: str) -> Failure:
     if isinstance(cause, Ending):
         what = "".join(traceback.format_exception_only(cause.error)).rstrip()
         where = f"Raised in {cause.who} at {cause.origin}, {schedule}:"
-        message = "\n\n".join([what, where, *story, replay])
+        message = "\n\n".join([what, where, *story, *_allow_advice(cause, allow), replay])
         finding = Finding("deadline-race", message, location=str(cause.origin))
         is_ordinary = not marks and not record.choices.taken.departures
         return Failure(finding, cause.error, cause.error.__traceback__, is_ordinary)
@@ -81,6 +83,14 @@ def explain(record: Record, cause: Ending | Halt, replay: str) -> Failure:
     stack = places[0][0].stack if places else []
     finding = Finding(cause.rule, "\n\n".join(filter(None, parts)), location=location)
     return Failure(finding, traceback=record.sources.traceback(stack))
+
+
+def _allow_advice(ending: Ending, allow: Allowed) -> list[str]:
+    """Only for what looks like a timeout: allowing any other error would hide the bug."""
+    kind = type(ending.error)
+    if ending.after_injection and not issubclass(kind, allow) and _TIMEOUT.search(kind.__name__):
+        return [f"If that is an honest timeout, add {kind.__name__} to the marker's allow=."]
+    return []
 
 
 def _describe(record: Record, waiting: Waiting) -> str:

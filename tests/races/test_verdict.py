@@ -61,6 +61,16 @@ class TestHonestTimeouts:
     def test_a_later_error_of_the_code_under_test_is_not(self, after_timeout, subjects):
         outcome = after_timeout(lambda finished: subjects.call(divmod, 1, finished.is_set()))
         assert outcome.message.startswith("ZeroDivisionError")
+        assert "allow=" not in outcome.message
+
+    def test_another_kind_of_timeout_names_the_remedy(self, explore, subjects):
+        def test():
+            items = queue.Queue()
+            spawn(items.put, 1)
+            subjects.call(items.get, timeout=30)
+
+        assert "add Empty to the marker's allow=" in explore(test).message
+        assert explore(test, allow=queue.Empty).rule is None
 
     def test_allow_replaces_the_default(self, after_timeout):
         assert after_timeout(bool, allow=queue.Empty).message.startswith("TimeoutError")
