@@ -34,8 +34,10 @@ def get_option(config: pytest.Config, flag: str, parse: Callable[[Any], T], defa
         source = _key(flag)
         try:
             value = config.getini(source)
-        except TypeError as error:
-            raise pytest.UsageError(f"{error}. Put the value in quotes.") from None
+        except (TypeError, pytest.UsageError) as error:  # the first before pytest 9.2
+            remedy = ". Put the value in quotes." * ("expects a string" in str(error))
+            problem = str(error) if source in str(error) else f"{source}: {error}"
+            raise pytest.UsageError(problem + remedy) from None
         except ValueError as error:
             if "unknown configuration value" not in str(error):
                 raise pytest.UsageError(f"{source}: {error}") from None

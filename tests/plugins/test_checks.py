@@ -130,3 +130,9 @@ def test_a_marker_that_a_fixture_adds_too_late_is_refused(run):
     result.assert_outcomes(failed=1, errors=1)
     for name in ("mpi", "deadline_race"):
         result.stdout.fnmatch_lines([f"*the {name} marker was added during set-up, too late*"])
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="typed TOML came with pytest 9")
+def test_a_number_in_typed_toml_names_the_remedy(run, pytester):
+    pytester.makepyprojecttoml("[tool.pytest]\nhpc_timeout = 60")
+    run(None).stderr.fnmatch_lines(["ERROR: *hpc_timeout*Put the value in quotes."])
