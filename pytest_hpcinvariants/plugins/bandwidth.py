@@ -89,5 +89,5 @@ def _judge_ranks(item: pytest.Item, shares: dict[int, Any]) -> Report:
 
 def _plot_folder(text: str) -> Path | None:
     if text and importlib.util.find_spec("matplotlib") is None:
-        raise ValueError('plots need matplotlib: pip install "pytest-hpcinvariants[plot]"')
+        raise ValueError("plots need matplotlib: pip install matplotlib (the extra [plot])")
     return Path(text).expanduser() if text else None

@@ -25,7 +25,7 @@ def read(file: TraceFile) -> Iterator[Row]:
     except ImportError:
         raise ImportError(
             f"{file.path} is a Darshan log, which needs the darshan package: "
-            'pip install "pytest-hpcinvariants[darshan]"'
+            "pip install darshan (the extra [darshan])"
         ) from None
 
     log = darshan.log_open(str(file.path))
