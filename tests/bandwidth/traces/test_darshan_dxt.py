@@ -50,5 +50,5 @@ def test_a_damaged_or_oversized_log_is_refused(logs, read, monkeypatch):
 
 def test_a_missing_package_names_the_extra(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "darshan.backend", None)
-    with pytest.raises(ImportError, match=r"pytest-hpcinvariants\[darshan\]"):
+    with pytest.raises(ImportError, match=r"pip install darshan \(the extra \[darshan\]\)"):
         read(b"3.41\0\0\0\0" + (6567223).to_bytes(8, "little"))
