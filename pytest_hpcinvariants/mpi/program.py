@@ -16,6 +16,11 @@ from pytest_hpcinvariants.units import format_duration
 
 MAX_OUTPUT_CHARACTERS = 64 * 2**20
 _KILLED = -9
+_MORE_TIME = "If it only needs longer, give timeout= or --hpc-timeout."
+_AFTER_EXCEPTION = (
+    "A Python rank that raises waits for the others at exit. `python -m mpi4py SCRIPT` ends them "
+    "all at once."
+)
 
 
 class ProgramError(Exception):
@@ -77,9 +82,10 @@ def run_program(job: Job, timeout: float) -> CompletedProgram:
     running = [rank for rank in range(job.size) if rank not in ends]
     if running and grace == math.inf:
         last = (quote_output(f"Last output of rank {r}", stdout[r] + stderr[r]) for r in running)
+        raised = any("Traceback (most recent call last)" in stderr[rank] for rank in running)
         raise ProgramError(
             f"timed out after {format_duration(timeout)}, with {format_ranks(running)} still "
-            "running. If it only needs longer, give timeout= or --hpc-timeout."
+            f"running. {_AFTER_EXCEPTION if raised else _MORE_TIME}"
             + "".join([text for text in last if text][:MAX_GROUPS])
         )
     own = [end["code"] for end in ends.values() if end["code"] and not end["by_launcher"]]

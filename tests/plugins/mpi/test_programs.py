@@ -37,6 +37,16 @@ def test_a_timeout_fails_the_test(mpiexec):
         mpiexec(["sleep", "100"], n=2, timeout=1)
 
 
+def test_a_timeout_after_a_python_exception_names_the_remedy(mpiexec):
+    script = "echo 'Traceback (most recent call last):' >&2; sleep 100"
+    for seconds in (1, 4, 16, 64):  # until the rank has had the time to print
+        with pytest.raises(pytest.fail.Exception, match="timed out") as caught:
+            mpiexec(["sh", "-c", script], n=1, timeout=seconds)
+        if "Last output" in str(caught.value):
+            break
+    assert "python -m mpi4py SCRIPT" in str(caught.value)
+
+
 def test_bad_arguments(mpiexec):
     with pytest.raises(pytest.fail.Exception, match=r"No such file.*no-such-solver"):
         mpiexec(["./no-such-solver"], n=1)
