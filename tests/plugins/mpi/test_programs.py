@@ -24,7 +24,12 @@ sys.stderr.write("x" * comm.rank * 1_000_000)
 
 @pytest.mark.parametrize(
     ("fault", "codes"),
-    [("os._exit(3)", [3]), ("os.kill(os.getpid(), 9)", [-9]), ("comm.Abort(0)", None)],
+    [
+        ("os._exit(3)", [3]),
+        ("os.kill(os.getpid(), 9)", [-9]),
+        ("comm.Abort(0)", None),
+        ("comm.Abort(7)", [7]),
+    ],
 )
 def test_a_dying_rank_gives_a_bad_code_and_no_hang(mpiexec, fault, codes):
     result = mpiexec(python(f"import os\nif comm.rank: {fault}\ncomm.recv()"), n=2, timeout=100)
