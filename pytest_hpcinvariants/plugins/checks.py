@@ -39,6 +39,8 @@ class World:
 WORLD = pytest.StashKey[World]()
 #: Set on a rank by a check that knows of MPI traffic which could reach a later test.
 LEFT_TRAFFIC = pytest.StashKey[bool]()
+#: Set with it if that traffic is half a collective, which nothing can clear away.
+LEFT_COLLECTIVE = pytest.StashKey[bool]()
 _CHECKS = pytest.StashKey["Checks"]()
 _JUDGES = pytest.StashKey[dict[str, Judge]]()
 _IGNORED = pytest.StashKey[frozenset[str]]()

@@ -10,7 +10,7 @@ import pytest
 from mpi4py import MPI
 
 from pytest_hpcinvariants.findings import finding_to_json, is_ignored
-from pytest_hpcinvariants.plugins.checks import LEFT_TRAFFIC, checks_for
+from pytest_hpcinvariants.plugins.checks import LEFT_COLLECTIVE, LEFT_TRAFFIC, checks_for
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.sanitizer import interception
 from pytest_hpcinvariants.sanitizer.ending import announce_failure, end
@@ -117,6 +117,7 @@ class _Run:
             checks.count("MPI calls checked", session.calls_made)
         leftovers = [each for each in ending.leftovers if not is_ignored(each.rule)]
         item.config.stash[LEFT_TRAFFIC] = ending.is_dirty
+        item.config.stash[LEFT_COLLECTIVE] = ending.has_half_a_collective
         data = {
             "saw_nothing": self._has_run and not session.calls_made,
             "findings": [finding_to_json(finding) for finding in ending.findings],

@@ -36,6 +36,7 @@ class Ending:
     leftovers: list[Leftover] = dataclasses.field(default_factory=list)
     #: Messages or collectives remain that would disturb a later test.
     is_dirty: bool = False
+    has_half_a_collective: bool = False
 
 
 def announce_failure(session: Session) -> None:
@@ -76,7 +77,8 @@ def end(session: Session, keepers: Collection[object]) -> Ending:
             ),
         ]
         unfinished = session.meetings.unfinished()
-        ending.is_dirty |= bool(unfinished)
+        ending.has_half_a_collective = bool(unfinished)
+        ending.is_dirty |= ending.has_half_a_collective
         explained = {each.call for each in leftovers}
         leftovers += [
             Leftover("request-leak", meeting.call, "was left half done")

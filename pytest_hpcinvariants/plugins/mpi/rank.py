@@ -20,7 +20,7 @@ from pytest_hpcinvariants.mpi.diagnosis import shows_abort
 from pytest_hpcinvariants.mpi.last_words import LastWords
 from pytest_hpcinvariants.mpi.traces import Traces, read_text, size_of
 from pytest_hpcinvariants.mpi.wire import Connection, Message
-from pytest_hpcinvariants.plugins.checks import LEFT_TRAFFIC, WORLD, World
+from pytest_hpcinvariants.plugins.checks import LEFT_COLLECTIVE, LEFT_TRAFFIC, WORLD, World
 from pytest_hpcinvariants.plugins.mpi import compat, marker, parameters, pytest_private
 from pytest_hpcinvariants.plugins.mpi.briefing import DEBUGGER_ADVICE, SIGNPOST
 from pytest_hpcinvariants.plugins.mpi.catalogue import catalogue, key_of
@@ -87,6 +87,8 @@ class Rank:
             try:
                 if order["event"] == "run":
                     promised = self._run(order, promised)
+                elif self._config.stash.get(LEFT_COLLECTIVE, False):
+                    raise RuntimeError("a collective was left half done")
                 elif world.is_running() and not world.collectives_are_in_step():
                     raise RuntimeError("a collective got a stale answer")
             except (pytest.exit.Exception, KeyboardInterrupt) as request:

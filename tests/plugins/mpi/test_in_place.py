@@ -121,20 +121,29 @@ def test_a_launcher_of_another_mpi_is_refused(make_project):
     assert "srun needs --mpi=pmi2" in session.output or "PMI" in session.output
 
 
-def test_half_a_collective_cannot_feed_the_next_test(make_project, bare_mpiexec):
-    source = """
+@pytest.mark.parametrize(
+    ("body", "options", "outcome"),
+    [
+        ("pytest.skip() if comm.rank else comm.bcast('stale')", [], "passed"),
+        ("if comm.rank: comm.Ibarrier()", ["--hpc-sanitize"], "failed"),
+    ],
+    ids=["blocking", "nonblocking"],
+)
+def test_half_a_collective_cannot_feed_the_next_test(
+    make_project, bare_mpiexec, body, options, outcome
+):
+    source = f"""
         import pytest
         pytestmark = pytest.mark.mpi
 
         def test_diverges(comm):
-            if comm.rank: pytest.skip()
-            comm.bcast("stale")
+            {body}
 
         def test_next(comm): assert comm.bcast("fresh")
     """
-    session = make_project({"test_it.py": source}).run(**bare_mpiexec(2))
+    session = make_project({"test_it.py": source}).run(*options, **bare_mpiexec(2))
     assert session.code != 0
-    assert session.outcomes == {"test_diverges": "passed"}
+    assert session.outcomes == {"test_diverges": outcome}
     assert "test_diverges left the ranks out of step" in session.output
 
 
