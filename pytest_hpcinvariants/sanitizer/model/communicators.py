@@ -59,7 +59,8 @@ def with_key(key: int) -> list[Communicator]:
 
 def adopt(comm: MPI.Comm, origin: int, name: str) -> Communicator | None:
     members = None if comm.is_inter else world_ranks(comm.Get_group())
-    known = Communicator(comm, members, origin, name) if members else None
+    # MPICH 5.0 gives a topology that leaves ranks out the whole group of its parent.
+    known = Communicator(comm, members[: comm.size], origin, name) if members else None
     comm.Set_attr(_keyval(), known or False)
     return known
 

@@ -286,6 +286,13 @@ def test_one_wait_for_a_file_and_a_message(comm, tmp_path):
     file.Close()
 
 
+@pytest.mark.mpi(n=3, timeout=60, sanitize=False)
+def test_a_grid_that_leaves_a_rank_out(comm):
+    if line := comm.Create_cart([2]):
+        assert line.allreduce(1) == 2
+        line.Free()
+
+
 def test_neighbours_at_an_open_edge(comm):
     line, into = comm.Create_cart([2]), np.zeros(2)
     line.Ineighbor_alltoall(np.ones(2), into).Wait()
