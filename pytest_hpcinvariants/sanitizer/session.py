@@ -49,7 +49,6 @@ class Session:
         #: The fixture of wider scope that is being set up.
         self.owner: object = None
         self.calls_made = 0
-        self.has_file_requests = False
         self.has_failed = False
         self.is_closed = False
         #: Found, and not yet raised.

@@ -126,6 +126,7 @@ class _Completion:
         with session.lock:
             self._operations = [session.in_flight.find(each) for each in self._requests]
         self._known = [each for each in self._operations if each is not None]
+        self._meetings = [each.meeting.request for each in self._known if each.meeting]
         self._frees = not call.method.lower().startswith("get_status")
         self._result: Any = None
 
@@ -147,40 +148,58 @@ class _Completion:
                 session.judge_meetings()
                 self._test(real, arguments, status)
                 return self._result
-        if kind == "all" and session.has_file_requests and None in self._operations:
-            return self._wait_blindly(real, arguments, status)
+        if kind == "all" and not all(map(_is_plain, self._requests, self._operations)):
+            return self._wait_one_by_one(status)
         test = getattr(MPI.Request, ("test" if method.islower() else "Test") + kind)
-        meetings = [each.meeting.request for each in self._known if each.meeting and needs_all]
+        self._until(
+            lambda: (
+                not (needs_all and self._is_in_meeting())
+                and self._test(test, arguments[-1:], status)
+            )
+        )
+        return self._as_wait(self._result)
+
+    def _wait_one_by_one(self, statuses: list[MPI.Status]) -> Any:
+        is_pickled = self._call.method.islower()
+        test = MPI.Request.test if is_pickled else MPI.Request.Test
+        parts = [_Completion(self._session, self._call, "", [each]) for each in self._requests]
+        statuses += [MPI.Status() for _ in parts]
+        pending = list(zip(parts, statuses, strict=True))
+
+        def all_are_complete() -> bool:
+            pending[:] = [
+                (part, status)
+                for part, status in pending
+                if part._is_in_meeting() or not part._test(test, tuple(part._requests), status)
+            ]
+            return not pending
+
+        self._until(all_are_complete)
+        return [part._result[1] for part in parts] if is_pickled else True
+
+    def _until(self, is_over: Callable[[], bool]) -> None:
+        session = self._session
 
         def poll() -> bool:
             if session.meetings.open:
                 session.judge_meetings()
                 if session.findings:
                     session.raise_findings()
-            return (session.is_closed or not any(meetings)) and self._test(
-                test, arguments[-1:], status
-            )
+            return is_over()
 
-        session.waiting.until(self._call, poll, self._needs, needs_all, self._known)
-        return self._as_wait(self._result)
+        session.waiting.until(self._call, poll, self._needs, self._kind in ("", "all"), self._known)
 
-    def _wait_blindly(self, real: Real, arguments: tuple[Any, ...], status: Any) -> Any:
-        """MPICH's `Testall` fails on a file request that completes before the others."""
-        with self._session.lock:
-            for operation in self._known:
-                operation.let_go()
-        result = real(*arguments, status)
-        with self._session.lock:
-            for index in range(len(self._operations)):
-                self._settle(index, status, index)
-        return result
+    def _is_in_meeting(self) -> bool:
+        """Whether the ranks have yet to compare one of these collectives."""
+        return any(self._meetings) and not self._session.is_closed
 
     def _needs(self) -> Iterable[Need | None]:
         pairs = zip(self._requests, self._operations, strict=False)
+        # One that was made in our sight and has no operation is a persistent request at rest.
         return [
             each.need() if each else None
             for request, each in pairs
-            if request and (each or not _is_inactive(request))
+            if request and (each or (MPI.Request, request.handle) not in self._session.made)
         ]
 
     def _test(self, test: Real, arguments: tuple[Any, ...], status: Any) -> bool:
@@ -221,16 +240,13 @@ class _Completion:
         return result[1] if is_pickled and self._kind != "some" else result
 
 
-def _is_inactive(request: MPI.Request) -> bool:
-    return isinstance(request, MPI.Prequest) and request.Get_status()
+def _is_plain(request: MPI.Request, operation: Operation | None) -> bool:
+    """Whether `Testall` will do for it.
 
-
-@TABLE.handles(
-    MPI.File, *(f"I{verb}{form}" for verb in ("read", "write") for form in ("", "_at", "_shared"))
-)
-def start_io(session: Session, call: Call, real: Real, /, *args: Any, **kwargs: Any) -> Any:
-    session.has_file_requests = True
-    return real(*args, **kwargs)
+    MPICH's fails on persistent collectives, and on kinds that we do not follow, such as a file's.
+    And only a test of its own shows that a persistent request is complete: see `Operation.need`.
+    """
+    return not isinstance(request, MPI.Prequest) if operation else not request
 
 
 @TABLE.handles(MPI.Request, "Cancel", "cancel")

@@ -62,7 +62,10 @@ class Operation:
         """What another rank must do first. None if nothing that we know of."""
         if self.meeting is not None:
             return None if self.meeting.request.Get_status() else self.meeting.need()
-        if self.comm is None or self.was_cancelled or self.is_ready():
+        if self.comm is None or self.was_cancelled:
+            return None
+        # MPICH's Get_status completes a persistent request, whose wait then gets no status.
+        if not isinstance(self.request, MPI.Prequest) and self.is_ready():
             return None
         name, members = self.comm.name, self.comm.members
         if self.receive is not None:

@@ -66,6 +66,25 @@ def test_a_short_message_leaves_the_rest(comm, persistent):
     assert into.tolist() == [9, 9, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize("wait", ["Waitall", "Waitsome"])
+def test_a_persistent_receive_that_completes_during_a_long_wait(comm, wait):
+    if comm.rank == 1:
+        comm.Send(np.ones(2), 0)
+        threading.Event().wait(0.15)  # so that rank 0 is likely to look for a deadlock
+        comm.send("late", 0, tag=1)
+        return
+    into, statuses = np.zeros(2), []
+    request = comm.Recv_init(into, tag=0)
+    request.Start()
+    if wait == "Waitall":
+        MPI.Request.Waitall([request, comm.irecv(tag=1)], statuses)
+    else:
+        comm.recv(tag=1)
+        assert MPI.Request.Waitsome([request], statuses) == [0]
+    request.Free()
+    assert (statuses[0].source, statuses[0].count, into.tolist()) == (1, 16, [1, 1])
+
+
 def test_a_short_message_into_a_column(comm):
     matrix, column = np.zeros((3, 2)), MPI.DOUBLE.Create_vector(3, 1, 2).Commit()
     request = comm.Irecv([matrix, 1, column])
@@ -284,6 +303,16 @@ def test_one_wait_for_a_file_and_a_message(comm, tmp_path):
         threading.Event().wait(0.05)  # so that the write is likely to complete first
         comm.Send(np.ones(2), 0)
     file.Close()
+
+
+def test_one_wait_for_a_persistent_collective_and_a_message(comm):
+    total = np.zeros(1)
+    request = comm.Allreduce_init(np.ones(1), total)
+    for _ in range(2):
+        request.Start()
+        results = MPI.Request.waitall([request, comm.irecv(), comm.isend("x", 1 - comm.rank)])
+        assert (results, total[0]) == ([None, "x", None], 2)
+    request.Free()
 
 
 @pytest.mark.mpi(n=3, timeout=60, sanitize=False)
