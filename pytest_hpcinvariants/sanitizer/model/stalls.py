@@ -111,6 +111,8 @@ class StallBoard:
 def other_threads_are_idle(blocked: Collection[int]) -> bool:
     """Whether every thread but those with these idents waits, with no timeout, for another."""
     frames = sys._current_frames()  # the only view of other threads that Python has
+    # Our own would make a cycle, which keeps the user's buffers exported after their call.
+    del frames[threading.get_ident()]
     started = {thread.ident for thread in threading.enumerate()}
     return None not in started and all(
         ident in blocked or _waits_for_a_thread(frame) for ident, frame in frames.items()

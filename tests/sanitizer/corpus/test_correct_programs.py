@@ -85,6 +85,14 @@ def test_a_persistent_receive_that_completes_during_a_long_wait(comm, wait):
     assert (statuses[0].source, statuses[0].count, into.tolist()) == (1, 16, [1, 1])
 
 
+def test_a_buffer_resized_after_a_long_wait(comm):
+    data = bytearray(8)
+    if comm.rank == 0:
+        threading.Event().wait(0.15)  # so that rank 1 is likely to look for a deadlock
+    comm.Bcast(data)
+    del data[4:]
+
+
 def test_a_short_message_into_a_column(comm):
     matrix, column = np.zeros((3, 2)), MPI.DOUBLE.Create_vector(3, 1, 2).Commit()
     request = comm.Irecv([matrix, 1, column])
