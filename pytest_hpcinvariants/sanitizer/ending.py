@@ -85,10 +85,11 @@ def end(session: Session, keepers: Collection[object]) -> Ending:
             for meeting in unfinished
             if meeting.call not in explained and meeting.call.method
         ]
+        all_sent = sends_are_done()  # also frees them, or MPICH complains of them at exit
         if all_ended and not session.has_failed:
             ending.leftovers = tallied(leftovers)
         else:
-            ending.is_dirty |= not sends_are_done()
+            ending.is_dirty |= not all_sent
         if ending.is_dirty:
             _never_freed.append(session)
         return ending

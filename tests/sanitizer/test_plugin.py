@@ -260,3 +260,20 @@ def test_a_held_send_is_let_go_when_its_receiver_is_out_of_sight(comm, monkeypat
     type(comm).Barrier.__wrapped__(comm)  # the original, as C would call it
     if comm.rank == 1:
         assert comm.recv() == 1
+
+
+def test_a_send_that_was_let_go_is_freed(make_project, bare_mpiexec):
+    source = """
+        def test_polled(comm):
+            if comm.rank == 0:
+                request = comm.Isend(bytearray(8), 1)
+                while not request.Test():
+                    pass
+            comm.Barrier()
+            if comm.rank == 1:
+                comm.Recv(bytearray(8), 0)
+        """
+    project = make_project({"test_it.py": HEADER + textwrap.dedent(source)})
+    session = project.run("--hpc-sanitize", **bare_mpiexec(2))
+    assert session.outcomes == {"test_polled": "passed"}
+    assert "has pending" not in session.output
