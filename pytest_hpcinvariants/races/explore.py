@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.races import affinity, clocks, locks, loops, simulations, threads
+from pytest_hpcinvariants.races.interruptions import Interruptions
 from pytest_hpcinvariants.races.origins import Sources
 from pytest_hpcinvariants.races.patching import Patches
 from pytest_hpcinvariants.races.record import Ending, Record
@@ -85,6 +86,7 @@ class Explorer:
         self.outcome = Outcome()
         self._sources = Sources(self.is_test_file)
         self._watchdog = Watchdog()
+        self._interruptions = Interruptions(self._sources, self._end_schedule)
 
     def search(self) -> None:
         with self._in_control() as patches:
@@ -157,12 +159,16 @@ class Explorer:
 
     @contextlib.contextmanager
     def _in_control(self) -> Iterator[Patches]:
-        with self._watchdog.watching(), Patches() as patches:
+        with self._interruptions.deferring(), self._watchdog.watching(), Patches() as patches:
             for back_end in (threads, loops, simulations):
                 back_end.install(patches)
             patches.swap_everywhere(clocks.swaps() + locks.swaps())
             locks.install(patches)
             yield patches
+
+    def _end_schedule(self) -> None:
+        if self._watchdog.scheduler is not None:
+            self._watchdog.scheduler.end_at_next_step()
 
     def _run(self, choices: Choices, counted: bool = True) -> tuple[Record, Verdict]:
         record = Record(choices, self._sources)
@@ -176,6 +182,7 @@ class Explorer:
             self._watchdog.scheduler = None
             if collects:
                 gc.enable()
+        self._interruptions.raise_pending()
         if scheduler.interruption is not None:
             raise scheduler.interruption
         for ending in record.endings:

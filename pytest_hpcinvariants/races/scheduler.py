@@ -212,6 +212,11 @@ class Scheduler:
         """Give the schedule only a little longer to end."""
         self._step_limit = min(self._step_limit, self.record.steps + _STEPS_AFTER_ERROR)
 
+    def end_at_next_step(self) -> None:
+        """Safe in a signal's handler: whichever thread holds the baton does the halting."""
+        if self.record.halt is None:
+            self._step_limit = 0
+
     def halt(self, halt: Halt) -> NoReturn:
         """Give the schedule up, from the thread that holds the baton."""
         me = self.running

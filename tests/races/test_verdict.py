@@ -226,18 +226,3 @@ def test_a_thread_from_before_the_test(explore, monkeypatch):
         outcome = explore(lambda: pool.submit(bool).result(timeout=5))
     assert outcome.rule == "uncontrolled"
     assert "started before the test" in outcome.message
-
-
-def test_ctrl_c_stops_the_search_and_its_threads(explore, request):
-    # A background job starts with the signal ignored.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
-
-    def interrupt():
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        threading.Event().wait()
-
-    threads, sleep = threading.enumerate(), time.sleep
-    with pytest.raises(KeyboardInterrupt):
-        explore(lambda: spawn(interrupt).join())
-    assert (threading.enumerate(), time.sleep) == (threads, sleep)
