@@ -16,7 +16,8 @@ PROBE = """
 def test_with_autoload_off_it_loads_by_flag_and_is_free_when_unused(pytester, monkeypatch, flags):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     pytester.makepyfile(PROBE)
-    result = pytester.runpytest_subprocess(*flags, "-W", "error", timeout=120)
+    # From Python 3.14, pdb imports asyncio.
+    result = pytester.runpytest_subprocess(*flags, "-pno:debugging", "-W", "error", timeout=120)
     result.assert_outcomes(passed=1)
     result.stdout.no_re_match_line("(-+ )?hpcinvariants[: ]")
 
