@@ -91,11 +91,11 @@ class Recorder:
 
     def transfer(self, nbytes: Quantity) -> contextlib.AbstractContextManager[None]:
         """Time the block, which may yield or await. If it raises, the transfer is left out."""
-        size, ticket, location = self._size(nbytes), object(), _caller()
+        size, key, location = self._size(nbytes), object(), _caller()
         # Another thread may be just about to enter its block when the test ends.
         if threading.current_thread() is self._home_thread:
-            self._unentered[ticket] = location
-        return self._timed(size, ticket, location)
+            self._unentered[key] = location
+        return self._timed(size, key, location)
 
     def begin(self, key: Hashable, nbytes: Quantity) -> None:
         """Start timing a transfer that `end(key)` or `cancel(key)` will close."""
@@ -158,9 +158,8 @@ class Recorder:
         return judge(self._require_ceiling(), self._recording())
 
     @contextlib.contextmanager
-    def _timed(self, size: float, ticket: object, location: str) -> Iterator[None]:
-        self._unentered.pop(ticket, None)
-        key = object()
+    def _timed(self, size: float, key: object, location: str) -> Iterator[None]:
+        self._unentered.pop(key, None)
         self._open[key] = (size, self._now(), location)
         try:
             yield

@@ -19,6 +19,7 @@ _LAST_LINES = 15
 _LINE_CHARACTERS = 200
 _MAX_STRAYS_SHOWN = 4
 _CONTROL = re.compile(r"\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0b\x0c\x0e-\x1a\x1c-\x1f\x7f-\x9f]")
+_ABORT = re.compile(r"^Abort\((-?\d+)\) on node \d+(.*)", re.MULTILINE)
 _PHASES = {
     "start": " while starting",
     "setup": " in a fixture's set-up",
@@ -67,7 +68,13 @@ def died_by_itself(end: Message) -> bool:
 
 def shows_abort(stderr: str) -> bool:
     """MPICH's MPI_Abort prints this, asks the launcher to end the job, and then *returns*."""
-    return re.search(r"^Abort\(-?\d+\) on node \d+", stderr, re.MULTILINE) is not None
+    return _ABORT.search(stderr) is not None
+
+
+def abort_codes(stderr: str) -> list[int]:
+    """The exit codes that the program gave to MPI_Abort. A fatal MPI error prints the line too."""
+    aborts = _ABORT.findall(stderr)
+    return [int(code) % 256 for code, rest in aborts if "application called MPI_Abort" in rest]
 
 
 def describe_positions(statuses: Mapping[int, Message]) -> str:

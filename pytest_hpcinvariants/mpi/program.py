@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 import time
 
 from pytest_hpcinvariants.findings import format_ranks
-from pytest_hpcinvariants.mpi.diagnosis import MAX_GROUPS, quote_output, shows_abort
+from pytest_hpcinvariants.mpi.diagnosis import MAX_GROUPS, abort_codes, quote_output, shows_abort
 from pytest_hpcinvariants.mpi.job import Job
 from pytest_hpcinvariants.mpi.launcher import LaunchError
 from pytest_hpcinvariants.mpi.pool import GRACE_SECONDS, check_start, launcher_exited
@@ -17,7 +16,6 @@ from pytest_hpcinvariants.units import format_duration
 
 MAX_OUTPUT_CHARACTERS = 64 * 2**20
 _KILLED = -9
-_ABORT = re.compile(r"^Abort\((-?\d+)\) on node .*application called MPI_Abort", re.MULTILINE)
 _MORE_TIME = "If it only needs longer, give timeout= or --hpc-timeout."
 _AFTER_EXCEPTION = (
     "A Python rank that raises waits for the others at exit. `python -m mpi4py SCRIPT` ends them "
@@ -91,7 +89,7 @@ def run_program(job: Job, timeout: float) -> CompletedProgram:
             + "".join([text for text in last if text][:MAX_GROUPS])
         )
     # MPICH's ranks outlive an abort for a moment, and then die of something else.
-    own = [code for text in stderr for given in _ABORT.findall(text) if (code := int(given) % 256)]
+    own = [code for text in stderr for code in abort_codes(text) if code]
     own += [end["code"] for end in ends.values() if end["code"] and not end["by_launcher"]]
     cut_short = bool(running) or any(end["by_launcher"] for end in ends.values())
     cut_short = cut_short or any(map(shows_abort, stderr))
