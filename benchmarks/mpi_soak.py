@@ -1,6 +1,6 @@
 """200 faults and passes in one run, with every core kept busy.
 
-Checks each result, and that the controller's open files, memory and processes do not grow.
+Checks each result and that no process is left, and shows the controller's open files and memory.
 Then times how long ranks that hold the GIL outlive a pytest that is interrupted or killed.
 """
 

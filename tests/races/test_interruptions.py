@@ -41,7 +41,7 @@ def test_while_another_thread_runs(assert_interrupted):
     assert_interrupted(lambda: run_thread(lambda: (ctrl_c(), threading.Event().wait())))
 
 
-def test_in_a_loop_with_no_scheduling_point(assert_interrupted):
+def test_in_the_tests_own_code_it_is_not_deferred(assert_interrupted):
     reached = []
     assert_interrupted(lambda: (signal.raise_signal(signal.SIGINT), reached.append("the rest")))
     assert not reached
