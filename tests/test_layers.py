@@ -9,7 +9,7 @@ import pytest
 import pytest_hpcinvariants
 
 PACKAGE = Path(pytest_hpcinvariants.__file__).parent
-BOTTOM = {"findings", "units", "type_patch"}
+BOTTOM = {"findings", "units", "interpose"}
 FAMILIES = {"mpi", "sanitizer", "buffers", "bandwidth", "phases", "races"}
 MAY_IMPORT = {
     **{name: set() for name in BOTTOM},

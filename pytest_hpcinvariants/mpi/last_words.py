@@ -10,9 +10,9 @@ import signal
 import time
 from typing import TYPE_CHECKING, NoReturn
 
+from pytest_hpcinvariants.interpose import replace_attribute
 from pytest_hpcinvariants.mpi.tether import end_with_parent
 from pytest_hpcinvariants.mpi.traces import ENDING, STACK_SIGNAL
-from pytest_hpcinvariants.type_patch import replace_attribute
 
 if TYPE_CHECKING:
     from mpi4py import MPI

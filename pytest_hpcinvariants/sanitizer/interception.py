@@ -13,6 +13,7 @@ import mpi4py
 from mpi4py import MPI
 
 from pytest_hpcinvariants.findings import is_our_file, is_stdlib_file
+from pytest_hpcinvariants.interpose import replace_attribute
 from pytest_hpcinvariants.sanitizer.calls import (
     collectives,
     completion,
@@ -25,7 +26,6 @@ from pytest_hpcinvariants.sanitizer.calls import (
 from pytest_hpcinvariants.sanitizer.calls.table import Handler
 from pytest_hpcinvariants.sanitizer.model.records import Call
 from pytest_hpcinvariants.sanitizer.session import Session
-from pytest_hpcinvariants.type_patch import replace_attribute
 
 _TABLES = [
     each.TABLE for each in (sends, receives, exchanges, completion, collectives, handles, one_sided)

@@ -22,8 +22,9 @@ from pytest_hpcinvariants.mpi.listener import Listener
 from pytest_hpcinvariants.mpi.placement import Placement, placement
 from pytest_hpcinvariants.mpi.traces import Traces
 from pytest_hpcinvariants.mpi.world import wait_for
+from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.checks import WORLD, World
-from pytest_hpcinvariants.plugins.mpi import compat, pytest_private, settings
+from pytest_hpcinvariants.plugins.mpi import compat, settings
 from pytest_hpcinvariants.plugins.mpi.adopted_pool import WAIT_SECONDS, AdoptedPool, misfit
 from pytest_hpcinvariants.plugins.mpi.briefing import make_pool_folder, run_seed
 from pytest_hpcinvariants.plugins.mpi.controller import Controller

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from pytest_hpcinvariants.mpi.wire import Message
-from pytest_hpcinvariants.plugins.mpi import pytest_private, settings
+from pytest_hpcinvariants.plugins import pytest_private
+from pytest_hpcinvariants.plugins.mpi import settings
 from pytest_hpcinvariants.plugins.mpi.live_output import wants_live_output
 from pytest_hpcinvariants.plugins.mpi.marker import Spec
 

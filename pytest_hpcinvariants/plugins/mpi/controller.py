@@ -11,8 +11,9 @@ import pytest
 from pytest_hpcinvariants.findings import format_ranks
 from pytest_hpcinvariants.mpi.launcher import LaunchError, NoMpiError
 from pytest_hpcinvariants.mpi.pool import NotEnoughResources, Pool
+from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.checks import checks_for
-from pytest_hpcinvariants.plugins.mpi import compat, marker, pytest_private
+from pytest_hpcinvariants.plugins.mpi import compat, marker
 from pytest_hpcinvariants.plugins.mpi.catalogue import DESELECTED, key_of
 from pytest_hpcinvariants.plugins.mpi.parameters import shuffled_keys
 from pytest_hpcinvariants.plugins.mpi.pools import Pools, Problem

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import pytest
 from mpi4py import MPI
 
-from pytest_hpcinvariants.type_patch import replace_attribute
+from pytest_hpcinvariants.interpose import replace_attribute
 
 #: The ranks run a conftest's other hooks, and only there can those communicate.
 _REPORTING_HOOKS = (

@@ -15,7 +15,8 @@ from typing import IO
 import pytest
 
 from pytest_hpcinvariants.mpi.placement import placement
-from pytest_hpcinvariants.plugins.mpi import compat, marker, pytest_private
+from pytest_hpcinvariants.plugins import pytest_private
+from pytest_hpcinvariants.plugins.mpi import compat, marker
 from pytest_hpcinvariants.plugins.mpi.catalogue import COLLECTED
 
 

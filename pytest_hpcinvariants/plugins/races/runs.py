@@ -16,8 +16,8 @@ from pytest_hpcinvariants.findings import InvariantError, is_ignored
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.plugins.races import REPLAY, token_id
-from pytest_hpcinvariants.plugins.races_async import AsyncSupport
-from pytest_hpcinvariants.plugins.races_repeat import Repeater
+from pytest_hpcinvariants.plugins.races.async_plugins import AsyncSupport
+from pytest_hpcinvariants.plugins.races.repeat import Repeater
 from pytest_hpcinvariants.races.explore import Explorer, Outcome, Settings
 from pytest_hpcinvariants.races.verdict import Failure
 from pytest_hpcinvariants.units import plural

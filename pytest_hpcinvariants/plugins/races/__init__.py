@@ -16,7 +16,7 @@ from pytest_hpcinvariants.plugins.options import (
 )
 
 if TYPE_CHECKING:
-    from pytest_hpcinvariants.plugins.races_fixture import DeadlineRace
+    from pytest_hpcinvariants.plugins.races.fixture import DeadlineRace
     from pytest_hpcinvariants.races.tokens import Token
 
 REPLAY: pytest.StashKey[Token | None] = pytest.StashKey()
@@ -77,7 +77,7 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
         )
     if not isinstance(item, pytest.Function):
         misuse(item, "the deadline_race marker is for test functions")
-    from pytest_hpcinvariants.plugins.races_runs import RacedTest
+    from pytest_hpcinvariants.plugins.races.runs import RacedTest
 
     with RacedTest(item, arguments).setting_up():
         return (yield)
@@ -91,7 +91,7 @@ def deadline_race(request: pytest.FixtureRequest) -> DeadlineRace:
     `.raced()` and `.guard()` say which waits to race. In any other test, `.native(argv)` races
     the timed waits of a C or C++ program.
     """
-    from pytest_hpcinvariants.plugins.races_fixture import DeadlineRace
+    from pytest_hpcinvariants.plugins.races.fixture import DeadlineRace
 
     return DeadlineRace(request.node)
 

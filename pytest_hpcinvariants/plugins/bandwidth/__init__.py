@@ -15,7 +15,7 @@ from pytest_hpcinvariants.plugins.options import add_option, get_option
 
 if TYPE_CHECKING:
     from pytest_hpcinvariants.bandwidth.clocks import Meeting
-    from pytest_hpcinvariants.plugins.bandwidth_fixture import Bandwidth
+    from pytest_hpcinvariants.plugins.bandwidth.fixture import Bandwidth
 
 PLOTS = pytest.StashKey[Path]()
 MEETING: pytest.StashKey[Meeting] = pytest.StashKey()
@@ -75,14 +75,14 @@ def bandwidth(request: pytest.FixtureRequest) -> Bandwidth:
 
 def _recorder_for(item: pytest.Item) -> Bandwidth:
     if _RECORDER not in item.stash:
-        from pytest_hpcinvariants.plugins.bandwidth_fixture import Bandwidth
+        from pytest_hpcinvariants.plugins.bandwidth.fixture import Bandwidth
 
         item.stash[_RECORDER] = Bandwidth(item)
     return item.stash[_RECORDER]
 
 
 def _judge_ranks(item: pytest.Item, shares: dict[int, Any]) -> Report:
-    from pytest_hpcinvariants.plugins.bandwidth_fixture import judge_ranks
+    from pytest_hpcinvariants.plugins.bandwidth.fixture import judge_ranks
 
     return judge_ranks(item, shares)
 

@@ -11,7 +11,7 @@ from pytest_hpcinvariants.plugins.checks import register_judge
 from pytest_hpcinvariants.plugins.options import add_option, get_option
 
 if TYPE_CHECKING:
-    from pytest_hpcinvariants.plugins.phases_fixture import Phases
+    from pytest_hpcinvariants.plugins.phases.fixture import Phases
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,14 +32,14 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     register_judge(config, "phases", _judge)
     if get_option(config, "--hpc-mlperf", str, None) is not None:
-        from pytest_hpcinvariants.plugins.phases_mlperf import collect_archive
+        from pytest_hpcinvariants.plugins.phases.mlperf import collect_archive
 
         collect_archive(config)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("phases") is not None:
-        from pytest_hpcinvariants.plugins.phases_fixture import start_recording
+        from pytest_hpcinvariants.plugins.phases.fixture import start_recording
 
         start_recording(item)
 
@@ -52,12 +52,12 @@ def phases(request: pytest.FixtureRequest) -> Phases:
     `phases.evict(path)` drops a file or folder from the page cache, without root, and
     `phases.assert_cold(path)` fails if any of it is cached.
     """
-    from pytest_hpcinvariants.plugins.phases_fixture import Phases
+    from pytest_hpcinvariants.plugins.phases.fixture import Phases
 
     return Phases(request.node)
 
 
 def _judge(item: pytest.Item, by_rank: dict[int, Any]) -> Report:
-    from pytest_hpcinvariants.plugins.phases_fixture import judge
+    from pytest_hpcinvariants.plugins.phases.fixture import judge
 
     return judge(item, by_rank)

@@ -55,7 +55,7 @@ class DeadlineRace:
         """
         if self._actor is not None:
             misuse(self._item, "deadline_race.native runs its own search: remove the marker")
-        from pytest_hpcinvariants.plugins.races_native import race_program
+        from pytest_hpcinvariants.plugins.races.native import race_program
 
         race_program(self._item, argv, cwd, env, timeout, strict, runs)
 

@@ -18,7 +18,7 @@ from pytest_hpcinvariants.plugins.options import (
 )
 
 if TYPE_CHECKING:
-    from pytest_hpcinvariants.plugins.buffers_fixture import Buffers
+    from pytest_hpcinvariants.plugins.buffers.fixture import Buffers
 
 UPDATE_FLAG = "--hpc-update-snapshots"
 UPDATES_JUDGE = "snapshot-updates"
@@ -60,7 +60,7 @@ def buffers(request: pytest.FixtureRequest) -> Iterator[Buffers]:
     Snapshots: snapshot(a), unchanged(a, b), assert_stored(a, name), assert_same_on_all_ranks(a).
     Guards: guarded(shape, dtype), assert_written(a). Layouts: watch(a, layout).
     """
-    from pytest_hpcinvariants.plugins.buffers_fixture import opened
+    from pytest_hpcinvariants.plugins.buffers.fixture import opened
 
     with opened(request.node) as fixture:
         yield fixture

@@ -35,7 +35,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     if WORLD not in item.config.stash or not _is_sanitized(item):
         return (yield)
-    from pytest_hpcinvariants.plugins.sanitizer_run import sanitizing
+    from pytest_hpcinvariants.plugins.sanitizer.run import sanitizing
 
     with sanitizing(item, item.config.stash[_WIDER_FIXTURES]):
         return (yield)
@@ -65,6 +65,6 @@ def _is_sanitized(item: pytest.Item) -> bool:
 
 
 def _judge(item: pytest.Item, by_rank: dict[int, Any]) -> Report:
-    from pytest_hpcinvariants.plugins.sanitizer_verdict import judge
+    from pytest_hpcinvariants.plugins.sanitizer.judge import judge
 
     return judge(item, by_rank)
