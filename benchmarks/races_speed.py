@@ -41,7 +41,7 @@ def ours(mailbox):
     class Listener:
         def pytest_runtest_logreport(self, report):
             if report.when == "call":
-                schedules = report.hpc_counts["schedules explored"]
+                schedules = report.hpcinvariants["counts"]["schedules explored"]
                 result.update(seconds=report.duration, schedules=schedules, found=report.failed)
 
     with tempfile.TemporaryDirectory() as folder:

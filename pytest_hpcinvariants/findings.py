@@ -4,13 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import os
-import re
-import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
-from types import FrameType
 from typing import Any, Literal
 
 Severity = Literal["error", "warning"]
@@ -28,9 +22,6 @@ BUILT_IN_RULES = frozenset(
     }
 )
 
-_PACKAGE_FOLDER = __file__.rpartition(os.sep)[0] + os.sep
-_RUNNER_FILE = re.compile(r"-packages/(_?pytest|pluggy|xdist|execnet|anyio/pytest_plugin)[^/]*[/.]")
-_MAX_RANK_RANGES = 8
 
 # Not a context variable: threads that a test starts must see it too.
 _ignored_rules: frozenset[str] = frozenset()
@@ -118,62 +109,3 @@ def ignoring(rules: Iterable[str]) -> Iterator[None]:
 
 def is_ignored(rule: str) -> bool:
     return rule in _ignored_rules
-
-
-def format_ranks(ranks: Iterable[int]) -> str:
-    """Name ranks as "rank 2" or "ranks 0-1,3", in a length that does not grow with the world."""
-    ordered = sorted(set(ranks))
-    spans: list[list[int]] = []
-    for rank in ordered:
-        if spans and spans[-1][1] == rank - 1:
-            spans[-1][1] = rank
-        else:
-            spans.append([rank, rank])
-    names = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
-    if len(names) > _MAX_RANK_RANGES:
-        return f"ranks {','.join(names[:4])},...,{names[-1]} ({len(ordered)} ranks)"
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {','.join(names)}"
-
-
-def is_our_file(filename: str) -> bool:
-    return filename.startswith(_PACKAGE_FOLDER)
-
-
-def is_stdlib_file(filename: str) -> bool:
-    if filename.startswith("<frozen "):
-        return True
-    return filename.startswith(_stdlib_folder()) and "-packages" + os.sep not in filename
-
-
-def is_runner_file(filename: str) -> bool:
-    """True for code that runs tests: ours, pytest's, its plugins' and the standard library's."""
-    return is_our_file(filename) or is_stdlib_file(filename) or bool(_RUNNER_FILE.search(filename))
-
-
-@functools.cache
-def _stdlib_folder() -> str:
-    return sysconfig.get_path("stdlib") + os.sep
-
-
-def format_location(filename: str, line: int | None) -> str:
-    """Give "file:line", relative to the working folder if the file lies inside it."""
-    with contextlib.suppress(OSError):
-        filename = filename.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109 (a hot path)
-    return f"{filename}:{line}"
-
-
-def user_frame() -> FrameType | None:
-    """The nearest calling frame that is neither ours nor the standard library's."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        filename = frame.f_code.co_filename
-        if not (is_our_file(filename) or is_stdlib_file(filename)):
-            break
-        frame = frame.f_back
-    return frame
-
-
-def user_location() -> str | None:
-    """The "file:line" from which the user's code called us."""
-    frame = user_frame()
-    return format_location(frame.f_code.co_filename, frame.f_lineno) if frame else None

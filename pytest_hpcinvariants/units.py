@@ -59,11 +59,6 @@ def format_duration(seconds: float) -> str:
     return _scaled(seconds, [("ns", 1e-9), ("us", 1e-6), ("ms", 1e-3), ("s", 1.0)])
 
 
-def plural(count: int, noun: str) -> str:
-    """Give "1 rank" or "2,000 ranks"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _scaled(value: float, units: Sequence[tuple[str, float]]) -> str:
     """Three significant digits in the largest unit that fits."""
     name, factor = next((u for u in reversed(units) if abs(value) >= u[1]), units[0])

@@ -3,7 +3,8 @@ import pickle
 import pytest
 
 from pytest_hpcinvariants import Finding, InvariantError, Report
-from pytest_hpcinvariants.findings import format_ranks, ignoring
+from pytest_hpcinvariants.findings import ignoring
+from pytest_hpcinvariants.wording import format_ranks
 
 ERROR = Finding("padding", "slot 7 changed", location="solver.py:3")
 WARNING = Finding("handle-leak", "never freed", severity="warning")

@@ -9,13 +9,14 @@ import pytest
 import pytest_hpcinvariants
 
 PACKAGE = Path(pytest_hpcinvariants.__file__).parent
-BOTTOM = {"findings", "units", "interpose"}
+BOTTOM = {"findings", "units", "frames", "wording", "interpose", "native_build"}
 FAMILIES = {"mpi", "sanitizer", "buffers", "bandwidth", "phases", "races"}
 MAY_IMPORT = {
-    **{name: set() for name in BOTTOM},
-    **{name: BOTTOM | {name} for name in FAMILIES},
-    "sanitizer": BOTTOM | {"sanitizer", "buffers"},
-    "plugins": BOTTOM | FAMILIES | {"plugins", "hookspecs", "pytest"},
+    **dict.fromkeys(BOTTOM, BOTTOM),
+    "calls": BOTTOM | {"calls"},
+    **{name: BOTTOM | {"calls", name} for name in FAMILIES},
+    "sanitizer": BOTTOM | {"calls", "sanitizer", "buffers"},
+    "plugins": BOTTOM | FAMILIES | {"calls", "plugins", "hookspecs", "pytest"},
     "hookspecs": {"findings", "pytest"},
     "__init__": {"findings"},
     "plugin": set(),

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pytest_hpcinvariants.bandwidth.transfers import Indices, Transfers
-from pytest_hpcinvariants.units import format_duration, format_rate, format_size, plural
+from pytest_hpcinvariants.units import format_duration, format_rate, format_size
+from pytest_hpcinvariants.wording import plural
 
 if TYPE_CHECKING:
     from pytest_hpcinvariants.bandwidth.ceiling import Ceiling, CeilingReport

@@ -15,7 +15,8 @@ from matplotlib.ticker import EngFormatter
 
 from pytest_hpcinvariants.bandwidth.ceiling import Ceiling, CeilingReport
 from pytest_hpcinvariants.bandwidth.transfers import Floats, Transfers
-from pytest_hpcinvariants.units import format_rate, format_size, plural
+from pytest_hpcinvariants.units import format_rate, format_size
+from pytest_hpcinvariants.wording import plural
 
 _MAX_POINTS = 4000
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")

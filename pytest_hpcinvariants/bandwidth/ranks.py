@@ -14,7 +14,8 @@ from pytest_hpcinvariants.bandwidth.clocks import Meeting, Shift, shifts_between
 from pytest_hpcinvariants.bandwidth.recorder import Recording, judge
 from pytest_hpcinvariants.bandwidth.transfers import Transfers, concatenate
 from pytest_hpcinvariants.bandwidth.windows import busy_time
-from pytest_hpcinvariants.findings import Finding, format_ranks
+from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.wording import format_ranks
 
 Share = dict[str, Any]
 

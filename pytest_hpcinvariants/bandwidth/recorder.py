@@ -20,14 +20,10 @@ from pytest_hpcinvariants.bandwidth.clocks import Clock
 from pytest_hpcinvariants.bandwidth.stress.driver import Model
 from pytest_hpcinvariants.bandwidth.stress.search import Search, Trial
 from pytest_hpcinvariants.bandwidth.transfers import Transfers, concatenate, problem_with
-from pytest_hpcinvariants.findings import (
-    Finding,
-    InvariantError,
-    Report,
-    format_location,
-    user_frame,
-)
-from pytest_hpcinvariants.units import Quantity, parse_duration, parse_size, plural
+from pytest_hpcinvariants.findings import Finding, InvariantError, Report
+from pytest_hpcinvariants.frames import format_location, user_frame
+from pytest_hpcinvariants.units import Quantity, parse_duration, parse_size
+from pytest_hpcinvariants.wording import plural
 
 _cached_location = functools.lru_cache(1024)(format_location)
 

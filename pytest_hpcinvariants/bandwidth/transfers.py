@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pytest_hpcinvariants.units import Quantity, parse_duration, plural
+from pytest_hpcinvariants.units import Quantity, parse_duration
+from pytest_hpcinvariants.wording import plural
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]

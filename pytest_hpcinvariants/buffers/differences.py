@@ -18,8 +18,8 @@ from pytest_hpcinvariants.buffers.blocks import (
     magnitude,
 )
 from pytest_hpcinvariants.buffers.memory import Array
-from pytest_hpcinvariants.findings import user_frame
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.frames import user_frame
+from pytest_hpcinvariants.wording import plural
 
 MAX_RANGES = 8
 _MAX_VALUES = 3

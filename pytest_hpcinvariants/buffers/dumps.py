@@ -8,7 +8,7 @@ from pytest_hpcinvariants.buffers.blocks import bits_differ
 from pytest_hpcinvariants.buffers.differences import format_bits, format_box
 from pytest_hpcinvariants.buffers.layouts import Layout, padded_length, padding_start
 from pytest_hpcinvariants.buffers.memory import Array
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.wording import plural
 
 _RUNS_AT_EACH_END = 6
 

@@ -15,8 +15,10 @@ from numpy.typing import DTypeLike
 from pytest_hpcinvariants.buffers.differences import describe, describe_marked, name_of
 from pytest_hpcinvariants.buffers.memory import Array, address, as_array
 from pytest_hpcinvariants.buffers.poison import Poison
-from pytest_hpcinvariants.findings import Finding, Report, user_location
-from pytest_hpcinvariants.units import format_size, plural
+from pytest_hpcinvariants.findings import Finding, Report
+from pytest_hpcinvariants.frames import user_location
+from pytest_hpcinvariants.units import format_size
+from pytest_hpcinvariants.wording import plural
 
 _MIN_CANARY, _MAX_CANARY = 4096, 1024 * 1024
 _ALIGNMENT = 64

@@ -21,8 +21,9 @@ from pytest_hpcinvariants.buffers.layouts import (
 )
 from pytest_hpcinvariants.buffers.memory import Array, address, as_array
 from pytest_hpcinvariants.buffers.rules import BuiltInRule
-from pytest_hpcinvariants.findings import Finding, Report, Severity, user_location
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.findings import Finding, Report, Severity
+from pytest_hpcinvariants.frames import user_location
+from pytest_hpcinvariants.wording import plural
 
 __tracebackhide__ = True
 

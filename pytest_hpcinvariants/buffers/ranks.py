@@ -10,8 +10,9 @@ import numpy as np
 from pytest_hpcinvariants.buffers.blocks import Tolerance, boxes, cut, digest
 from pytest_hpcinvariants.buffers.differences import Differences, describe, name_of
 from pytest_hpcinvariants.buffers.memory import Array, as_values
-from pytest_hpcinvariants.findings import Finding, Report, format_ranks, user_location
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.findings import Finding, Report
+from pytest_hpcinvariants.frames import user_location
+from pytest_hpcinvariants.wording import format_ranks, plural
 
 if TYPE_CHECKING:
     from mpi4py import MPI

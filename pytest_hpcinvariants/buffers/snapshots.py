@@ -20,8 +20,9 @@ from pytest_hpcinvariants.buffers.differences import (
 )
 from pytest_hpcinvariants.buffers.memory import Array, FreedMemoryError, as_array
 from pytest_hpcinvariants.buffers.regions import regions
-from pytest_hpcinvariants.findings import Finding, Report, user_location
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.findings import Finding, Report
+from pytest_hpcinvariants.frames import user_location
+from pytest_hpcinvariants.wording import plural
 
 __tracebackhide__ = True
 

@@ -14,7 +14,8 @@ from pytest_hpcinvariants.buffers.inspection import (
 )
 from pytest_hpcinvariants.buffers.layouts import Layout
 from pytest_hpcinvariants.buffers.memory import FreedMemoryError, address, as_array, is_owned_by_mpi
-from pytest_hpcinvariants.findings import Finding, is_ignored, user_location
+from pytest_hpcinvariants.findings import Finding, is_ignored
+from pytest_hpcinvariants.frames import user_location
 
 __tracebackhide__ = True
 

@@ -7,10 +7,11 @@ import signal
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from pytest_hpcinvariants.findings import Finding, format_ranks
+from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.mpi.stacks import format_stack, last_words
 from pytest_hpcinvariants.mpi.wire import Message
-from pytest_hpcinvariants.units import format_size, plural
+from pytest_hpcinvariants.units import format_size
+from pytest_hpcinvariants.wording import format_ranks, plural
 
 K = TypeVar("K", bound=Hashable)
 

@@ -18,7 +18,8 @@ from pytest_hpcinvariants.mpi.diagnosis import (
 from pytest_hpcinvariants.mpi.job import Event, Job, Member
 from pytest_hpcinvariants.mpi.launcher import LaunchError
 from pytest_hpcinvariants.mpi.wire import Message
-from pytest_hpcinvariants.units import format_duration, plural
+from pytest_hpcinvariants.units import format_duration
+from pytest_hpcinvariants.wording import plural
 
 #: How long the other ranks may stay busy after one has failed.
 GRACE_SECONDS = 2.0

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from pytest_hpcinvariants.findings import Finding, Report, format_ranks, user_location
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.findings import Finding, Report
+from pytest_hpcinvariants.frames import user_location
+from pytest_hpcinvariants.wording import format_ranks, plural
 
 if TYPE_CHECKING:
     from mpi4py import MPI

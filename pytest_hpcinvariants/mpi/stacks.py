@@ -6,7 +6,7 @@ import linecache
 import re
 from typing import NamedTuple
 
-from pytest_hpcinvariants.findings import format_location, is_runner_file
+from pytest_hpcinvariants.frames import format_location, is_runner_file
 from pytest_hpcinvariants.mpi.traces import ENDING, FATAL
 
 _FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')

@@ -10,9 +10,11 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pytest_hpcinvariants.findings import Finding, Report, Severity, user_location
+from pytest_hpcinvariants.findings import Finding, Report, Severity
+from pytest_hpcinvariants.frames import user_location
 from pytest_hpcinvariants.phases import kernel
-from pytest_hpcinvariants.units import Quantity, format_size, parse_size, plural
+from pytest_hpcinvariants.units import Quantity, format_size, parse_size
+from pytest_hpcinvariants.wording import plural
 
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 _OWN_CACHE = {"zfs": "the ARC", "gpfs": "the pagepool"}

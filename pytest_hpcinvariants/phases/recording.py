@@ -9,7 +9,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypedDict
 
-from pytest_hpcinvariants.findings import Finding, Report, format_ranks, user_location
+from pytest_hpcinvariants.findings import Finding, Report
+from pytest_hpcinvariants.frames import user_location
 from pytest_hpcinvariants.phases.structure import (
     Counts,
     Invocation,
@@ -19,7 +20,7 @@ from pytest_hpcinvariants.phases.structure import (
     same_counts,
 )
 from pytest_hpcinvariants.phases.times import format_seconds
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.wording import format_ranks, plural
 
 # A barrier takes microseconds, while the clocks of hosts under NTP differ by milliseconds.
 _CLOCK_SKEW = 0.1

@@ -16,7 +16,8 @@ from pytest_hpcinvariants.phases.times import (
     require_in_order,
     require_one_clock,
 )
-from pytest_hpcinvariants.units import Quantity, parse_duration, plural
+from pytest_hpcinvariants.units import Quantity, parse_duration
+from pytest_hpcinvariants.wording import plural
 
 Counts = Mapping[str, int]
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import warnings
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
@@ -17,30 +15,17 @@ from pytest_hpcinvariants.findings import (
     InvariantError,
     InvariantWarning,
     Report,
-    finding_to_json,
     ignoring,
     is_ignored,
 )
 from pytest_hpcinvariants.plugins.options import did_you_mean, misuse
+from pytest_hpcinvariants.plugins.payload import Payload
+from pytest_hpcinvariants.plugins.ranks import WORLD
 from pytest_hpcinvariants.plugins.tracebacks import hide_our_frames
 
 Judge = Callable[[pytest.Item, dict[int, Any]], Report]
 
 
-@dataclasses.dataclass(frozen=True)
-class World:
-    """This process's place among the ranks."""
-
-    rank: int
-    size: int
-
-
-#: Present in `config.stash` while this process runs a test as a rank.
-WORLD = pytest.StashKey[World]()
-#: Set on a rank by a check that knows of MPI traffic which could reach a later test.
-LEFT_TRAFFIC = pytest.StashKey[bool]()
-#: Set with it if that traffic is half a collective, which nothing can clear away.
-LEFT_COLLECTIVE = pytest.StashKey[bool]()
 _CHECKS = pytest.StashKey["Checks"]()
 _JUDGES = pytest.StashKey[dict[str, Judge]]()
 _IGNORED = pytest.StashKey[frozenset[str]]()
@@ -52,10 +37,7 @@ class Checks:
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
         self._pending: list[tuple[Callable[[], Report], bool]] = []
-        self._findings: list[Finding] = []
-        self._counts: collections.Counter[str] = collections.Counter()
-        self._notes: list[str] = []
-        self._shared: dict[str, Any] = {}
+        self._payload = Payload()
 
     def at_end(self, check: Callable[[], Report], even_after_failure: bool = False) -> None:
         """Run `check` when the test's body ends.
@@ -73,22 +55,29 @@ class Checks:
         """
         if WORLD not in self._item.config.stash:
             return judge_named(self._item.config, judge)(self._item, {0: data})
-        self._shared[judge] = data
+        self._payload.for_judges[judge] = data
         return Report()
+
+    def tell_run(self, topic: str, data: Any) -> None:
+        """Send JSON `data` to the pytest that the user started, from any rank or xdist worker.
+
+        There, `payload_of(report).for_run[topic]` lists it in `pytest_runtest_logreport`.
+        """
+        self._payload.for_run.setdefault(topic, []).append(data)
 
     def count(self, label: str, amount: int = 1) -> None:
         """Add to a figure of the end-of-run summary, such as "transfers checked"."""
-        self._counts[label] += amount
+        self._payload.counts[label] += amount
 
     def note(self, line: str) -> None:
         """Add a line about this test to the end-of-run summary."""
-        self._notes.append(f"{self._item.nodeid}: {line}")
+        self._payload.notes.append(f"{self._item.nodeid}: {line}")
 
     def enforce(self, report: Report) -> None:
         """Warn of the report's warnings and raise for its errors, less the ignored rules."""
         for finding in report.findings:
             if finding.severity == "warning" and not is_ignored(finding.rule):
-                self._findings.append(finding)
+                self._payload.findings.append(finding)
                 place = str(self._item.path), (self._item.location[1] or 0) + 1
                 try:
                     warnings.warn_explicit(str(finding), InvariantWarning, *place)
@@ -111,27 +100,26 @@ class Checks:
             if not is_ignored(finding.rule)
         ]
         if findings:
-            self._findings += findings
+            self._payload.findings += findings
             self._item.add_report_section("call", "findings", str(Report(findings)))
 
     def record(self, findings: Iterable[Finding]) -> None:
         """Attach findings that the test's failure already shows."""
-        self._findings += findings
+        self._payload.findings += findings
+
+    def add_from_rank(self, payload: Payload) -> None:
+        """In the controller: take over what a rank has for the summary and for the run's end."""
+        self._payload.counts.update(payload.counts)
+        self._payload.notes = list(dict.fromkeys(self._payload.notes + payload.notes))
+        for topic, entries in payload.for_run.items():
+            self._payload.for_run.setdefault(topic, []).extend(entries)
 
     def move_to(self, report: pytest.TestReport) -> None:
-        """Put what has gathered on the report, as plain data that any process can read."""
-        findings, self._findings = self._findings, []
-        if findings:
-            vars(report)["hpc_findings"] = [finding_to_json(finding) for finding in findings]
-        if self._counts:
-            vars(report)["hpc_counts"] = dict(self._counts)
-            self._counts.clear()
-        if self._notes:
-            vars(report)["hpc_notes"], self._notes = self._notes, []
-        if self._shared:
-            vars(report)["hpc_shared"], self._shared = self._shared, {}
+        """Put what has gathered on the report, where any process can read it."""
+        payload, self._payload = self._payload, Payload()
+        payload.attach_to(report)
         if WORLD not in self._item.config.stash:
-            for finding in findings:
+            for finding in payload.findings:
                 self._item.ihook.pytest_hpc_finding(item=self._item, finding=finding)
 
 

@@ -7,6 +7,7 @@ import collections
 import pytest
 
 from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.plugins.payload import payload_of
 
 _MAX_NOTES = 10
 
@@ -20,9 +21,10 @@ class Summary:
         self._notes: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._counts.update(getattr(report, "hpc_counts", ()))
-        self._findings.update(finding["rule"] for finding in getattr(report, "hpc_findings", ()))
-        self._notes += getattr(report, "hpc_notes", ())
+        payload = payload_of(report)
+        self._counts.update(payload.counts)
+        self._findings.update(finding.rule for finding in payload.findings)
+        self._notes += payload.notes
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         lines = [f"{label}: {count:,}" for label, count in self._counts.items()]

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_hpcinvariants.findings import is_our_file, is_runner_file
+from pytest_hpcinvariants.frames import is_our_file, is_runner_file
 
 
 def hide_our_frames(item: pytest.Item, error: BaseException, report: pytest.TestReport) -> None:

@@ -23,7 +23,7 @@ from pytest_hpcinvariants.races.search import Choices, Plan, Search
 from pytest_hpcinvariants.races.tokens import Token
 from pytest_hpcinvariants.races.verdict import Allowed, Failure, Verdict, explain, judge
 from pytest_hpcinvariants.races.watchdog import Watchdog
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.wording import plural
 
 # The default budget: so many schedules, or fewer if they are long, or slow for another reason.
 _MOST_SCHEDULES = 3_000

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, TracebackType
 from typing import Literal, NamedTuple
 
-from pytest_hpcinvariants.findings import format_location, is_runner_file
+from pytest_hpcinvariants.frames import format_location, is_runner_file
 
 Role = Literal["test", "subject", "plumbing", "root"]
 

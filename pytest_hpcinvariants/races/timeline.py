@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_hpcinvariants.races.origins import Origin
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.wording import plural
 
 MARK = ">>> "
 LOCKING = ("locks", "unlocks")

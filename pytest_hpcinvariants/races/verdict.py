@@ -12,7 +12,7 @@ from types import TracebackType
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.races import timeline
 from pytest_hpcinvariants.races.record import Ending, Halt, Record, Waiting
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.wording import plural
 
 Allowed = tuple[type[BaseException], ...]
 

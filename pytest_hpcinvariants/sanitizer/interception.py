@@ -12,7 +12,7 @@ from typing import Any
 import mpi4py
 from mpi4py import MPI
 
-from pytest_hpcinvariants.findings import is_our_file, is_stdlib_file
+from pytest_hpcinvariants.frames import is_our_file, is_stdlib_file
 from pytest_hpcinvariants.interpose import replace_attribute
 from pytest_hpcinvariants.sanitizer.calls import (
     collectives,

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.findings import Finding, InvariantError, is_ignored, is_stdlib_file
+from pytest_hpcinvariants.findings import Finding, InvariantError, is_ignored
+from pytest_hpcinvariants.frames import is_stdlib_file
 from pytest_hpcinvariants.sanitizer.model import meetings, watches
 from pytest_hpcinvariants.sanitizer.model.channel import Channel
 from pytest_hpcinvariants.sanitizer.model.communicators import Communicator, communicator

@@ -15,8 +15,9 @@ import simpy
 
 from pytest_hpcinvariants.bandwidth.ceiling import Ceiling
 from pytest_hpcinvariants.bandwidth.transfers import Transfers
-from pytest_hpcinvariants.findings import user_location
-from pytest_hpcinvariants.units import format_duration, plural
+from pytest_hpcinvariants.frames import user_location
+from pytest_hpcinvariants.units import format_duration
+from pytest_hpcinvariants.wording import plural
 
 Model = Callable[[simpy.Environment], Callable[[int], Any]]
 #: The arrival time and the size of each transfer.

@@ -17,7 +17,8 @@ from pytest_hpcinvariants.bandwidth.stress.driver import MAX_EVENTS, Model, Run,
 from pytest_hpcinvariants.bandwidth.stress.shrink import simpler
 from pytest_hpcinvariants.bandwidth.stress.workloads import saturating, workloads
 from pytest_hpcinvariants.findings import Finding, is_ignored
-from pytest_hpcinvariants.units import Quantity, parse_duration, parse_size, plural
+from pytest_hpcinvariants.units import Quantity, parse_duration, parse_size
+from pytest_hpcinvariants.wording import plural
 
 # Budgets are counts, not seconds, so that the result is the same on any machine.
 _SEARCH_EVENTS = 2_000_000

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_hpcinvariants.findings import Report
-from pytest_hpcinvariants.plugins.checks import WORLD, register_judge
+from pytest_hpcinvariants.plugins.checks import register_judge
 from pytest_hpcinvariants.plugins.options import add_option, get_option
+from pytest_hpcinvariants.plugins.ranks import WORLD
 
 if TYPE_CHECKING:
     from pytest_hpcinvariants.bandwidth.clocks import Meeting

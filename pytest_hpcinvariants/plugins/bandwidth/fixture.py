@@ -18,8 +18,9 @@ from pytest_hpcinvariants.bandwidth.recorder import Recorder, Recording, judge
 from pytest_hpcinvariants.bandwidth.transfers import Transfers
 from pytest_hpcinvariants.findings import Finding, Report
 from pytest_hpcinvariants.plugins.bandwidth import MEETING, PLOTS
-from pytest_hpcinvariants.plugins.checks import WORLD, checks_for
+from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.options import marker_arguments, misuse
+from pytest_hpcinvariants.plugins.ranks import WORLD
 from pytest_hpcinvariants.units import Quantity
 
 _KEYWORDS = ("limit", "latency", "burst", "resolution", "floor", "across_ranks")

@@ -13,10 +13,10 @@ from collections.abc import Generator, Sequence
 import pytest
 
 from pytest_hpcinvariants.mpi.placement import RANK_VARIABLE
-from pytest_hpcinvariants.plugins.checks import WORLD
 from pytest_hpcinvariants.plugins.mpi import compat, fixtures, marker, parameters, settings
 from pytest_hpcinvariants.plugins.mpi.catalogue import COLLECTED, DESELECTED
 from pytest_hpcinvariants.plugins.options import misuse, refuse_late_marker
+from pytest_hpcinvariants.plugins.ranks import WORLD
 
 _ROLE = "hpcinvariants-role"
 

@@ -16,7 +16,7 @@ from pytest_hpcinvariants.mpi.pool import NotEnoughResources, Pool
 from pytest_hpcinvariants.plugins.mpi import marker, settings
 from pytest_hpcinvariants.plugins.mpi.live_output import LiveOutput
 from pytest_hpcinvariants.plugins.mpi.pools import Problem
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.wording import plural
 
 WAIT_SECONDS = 120.0
 

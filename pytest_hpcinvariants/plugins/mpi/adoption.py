@@ -23,7 +23,6 @@ from pytest_hpcinvariants.mpi.placement import Placement, placement
 from pytest_hpcinvariants.mpi.traces import Traces
 from pytest_hpcinvariants.mpi.world import wait_for
 from pytest_hpcinvariants.plugins import pytest_private
-from pytest_hpcinvariants.plugins.checks import WORLD, World
 from pytest_hpcinvariants.plugins.mpi import compat, settings
 from pytest_hpcinvariants.plugins.mpi.adopted_pool import WAIT_SECONDS, AdoptedPool, misfit
 from pytest_hpcinvariants.plugins.mpi.briefing import make_pool_folder, run_seed
@@ -33,6 +32,7 @@ from pytest_hpcinvariants.plugins.mpi.forked_controller import leave_mpi
 from pytest_hpcinvariants.plugins.mpi.live_output import wants_live_output
 from pytest_hpcinvariants.plugins.mpi.rank import Post, Rank, import_error
 from pytest_hpcinvariants.plugins.options import misuse
+from pytest_hpcinvariants.plugins.ranks import WORLD, World
 from pytest_hpcinvariants.units import format_duration
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import pytest
 
-from pytest_hpcinvariants.plugins.checks import WORLD
 from pytest_hpcinvariants.plugins.mpi import settings
 from pytest_hpcinvariants.plugins.options import bind_marker
+from pytest_hpcinvariants.plugins.ranks import WORLD
 
 _NAMES = pytest.StashKey[tuple[str, ...]]()
 _SECONDS = {"s": 1, "m": 60, "h": 3600}

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_hpcinvariants.findings import format_ranks
 from pytest_hpcinvariants.mpi.launcher import LaunchError, NoMpiError
 from pytest_hpcinvariants.mpi.pool import NotEnoughResources, Pool
 from pytest_hpcinvariants.plugins import pytest_private
@@ -20,6 +19,7 @@ from pytest_hpcinvariants.plugins.mpi.pools import Pools, Problem
 from pytest_hpcinvariants.plugins.mpi.rank_warnings import replay_warnings
 from pytest_hpcinvariants.plugins.mpi.rendering import Explanation
 from pytest_hpcinvariants.plugins.mpi.verdict import Verdict, new_report
+from pytest_hpcinvariants.wording import format_ranks
 
 _MAX_NAMED = 10
 _WORLD_SIZE_REMEDY = (

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_hpcinvariants.plugins.checks import WORLD
 from pytest_hpcinvariants.plugins.options import misuse
+from pytest_hpcinvariants.plugins.ranks import WORLD
 
 if TYPE_CHECKING:
     from mpi4py import MPI

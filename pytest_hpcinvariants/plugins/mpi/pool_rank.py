@@ -18,9 +18,9 @@ from pytest_hpcinvariants.mpi.placement import placement
 from pytest_hpcinvariants.mpi.traces import Traces, size_of
 from pytest_hpcinvariants.mpi.wire import Connection
 from pytest_hpcinvariants.plugins import pytest_private
-from pytest_hpcinvariants.plugins.checks import World
 from pytest_hpcinvariants.plugins.mpi.briefing import CONTROLLER_ONLY
 from pytest_hpcinvariants.plugins.mpi.rank import Post, Rank, import_error
+from pytest_hpcinvariants.plugins.ranks import World
 
 
 class PoolRank:

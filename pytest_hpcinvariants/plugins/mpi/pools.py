@@ -23,7 +23,7 @@ from pytest_hpcinvariants.plugins.mpi import marker, settings
 from pytest_hpcinvariants.plugins.mpi.briefing import make_briefing, make_pool_folder
 from pytest_hpcinvariants.plugins.mpi.launching import site_of
 from pytest_hpcinvariants.plugins.mpi.live_output import LiveOutput
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.wording import plural
 
 MAX_POOLS = 6
 _MIN_START_SECONDS = 120.0

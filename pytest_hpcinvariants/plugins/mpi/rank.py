@@ -21,13 +21,13 @@ from pytest_hpcinvariants.mpi.last_words import LastWords
 from pytest_hpcinvariants.mpi.traces import Traces, read_text, size_of
 from pytest_hpcinvariants.mpi.wire import Connection, Message
 from pytest_hpcinvariants.plugins import pytest_private
-from pytest_hpcinvariants.plugins.checks import LEFT_COLLECTIVE, LEFT_TRAFFIC, WORLD, World
 from pytest_hpcinvariants.plugins.mpi import compat, marker, parameters
 from pytest_hpcinvariants.plugins.mpi.briefing import DEBUGGER_ADVICE, SIGNPOST
 from pytest_hpcinvariants.plugins.mpi.catalogue import catalogue, key_of
 from pytest_hpcinvariants.plugins.mpi.fixtures import SHARED_FOLDER
 from pytest_hpcinvariants.plugins.mpi.rank_reports import Reporter
 from pytest_hpcinvariants.plugins.mpi.rank_warnings import pack_warning
+from pytest_hpcinvariants.plugins.ranks import LEFT_COLLECTIVE, LEFT_TRAFFIC, WORLD, World
 
 _ABORT_SECONDS = 10.0
 

@@ -11,6 +11,7 @@ import pytest
 
 from pytest_hpcinvariants.mpi import traces
 from pytest_hpcinvariants.mpi.wire import Connection, Message
+from pytest_hpcinvariants.plugins.payload import ATTRIBUTE
 
 _STANDARD_ATTRIBUTES = {
     *vars(pytest.TestReport("", ("", None, ""), {}, "passed", None, "call")),
@@ -119,7 +120,7 @@ class Reporter:
         if when != "subtest":
             names = vars(report).keys() - _STANDARD_ATTRIBUTES
         else:
-            names = {name for name in vars(report) if name.startswith("hpc_")}
+            names = vars(report).keys() & {ATTRIBUTE}
         if names:
             summary["extra"] = {name: _sendable(vars(report)[name]) for name in names}
         if outcome != "passed":

@@ -8,13 +8,7 @@ from typing import Any, Literal
 
 import pytest
 
-from pytest_hpcinvariants.findings import (
-    Finding,
-    InvariantError,
-    Report,
-    finding_from_json,
-    format_ranks,
-)
+from pytest_hpcinvariants.findings import Finding, InvariantError, Report
 from pytest_hpcinvariants.mpi.attempt import Attempt
 from pytest_hpcinvariants.mpi.diagnosis import describe_positions, group_ranks, stray_finding
 from pytest_hpcinvariants.mpi.pool import GRACE_SECONDS
@@ -23,7 +17,9 @@ from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.checks import checks_for, judge_named
 from pytest_hpcinvariants.plugins.mpi.briefing import DEBUGGER_ADVICE
 from pytest_hpcinvariants.plugins.mpi.rendering import Explanation, deserialize, merge_sections
-from pytest_hpcinvariants.units import format_duration, plural
+from pytest_hpcinvariants.plugins.payload import ATTRIBUTE, Payload
+from pytest_hpcinvariants.units import format_duration
+from pytest_hpcinvariants.wording import format_ranks, plural
 
 When = Literal["setup", "call", "teardown"]
 Outcome = Literal["passed", "failed", "skipped"]
@@ -162,7 +158,9 @@ class Verdict:
             return None
         shared: dict[str, dict[int, Any]] = {}
         for rank, report in self._said:
-            for judge, data in report.get("extra", {}).get("hpc_shared", {}).items():
+            for judge, data in (
+                report.get("extra", {}).get(ATTRIBUTE, {}).get("for_judges", {}).items()
+            ):
                 shared.setdefault(judge, {})[rank] = data
         records = self._attempt.records
         strays = {
@@ -206,7 +204,7 @@ class Verdict:
             order = ["failed", "xfailed", "passed", "skipped"]
             _, worst = min(said, key=lambda pair: order.index(pair[1]["outcome"]))
             data = {**worst["serialized"], "nodeid": self._item.nodeid, "longrepr": None}
-            data = {key: value for key, value in data.items() if not key.startswith("hpc_")}
+            data = {key: value for key, value in data.items() if key != ATTRIBUTE}
             report = deserialize(self._item.config, data)
             report.location, report.sections = self._item.location, []
             pytest_private.restore_subtest_labels(report, data)
@@ -222,10 +220,9 @@ class Verdict:
     def _gather_findings(self) -> None:
         made: list[tuple[int, Finding]] = []
         for rank, report in self._said:
-            extra = report.get("extra", {})
-            made += [(rank, finding_from_json(fields)) for fields in extra.get("hpc_findings", ())]
-            for label, amount in extra.get("hpc_counts", {}).items():
-                self._checks.count(label, amount)
+            payload = Payload.from_json(report.get("extra", {}).get(ATTRIBUTE, {}))
+            made += [(rank, finding) for finding in payload.findings]
+            self._checks.add_from_rank(payload)
         self._checks.record(
             dataclasses.replace(finding, ranks=finding.ranks or tuple(sorted(set(ranks))))
             for finding, ranks in group_ranks(made).items()
@@ -246,7 +243,7 @@ class Verdict:
         report.user_properties = list(self._item.user_properties)
         for each in reversed(said):
             extra = each.get("extra", {})
-            vars(report).update((k, v) for k, v in extra.items() if not k.startswith("hpc_"))
+            vars(report).update((k, v) for k, v in extra.items() if k != ATTRIBUTE)
         if self._attempt.stop or any("sections" in each for _, each in self._said):
             report.sections = merge_sections(self._item.config, self._sections(report.when))
 

@@ -14,7 +14,8 @@ from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.plugins.races import REPLAY, token_id
 from pytest_hpcinvariants.races.native.library import CannotCheck
 from pytest_hpcinvariants.races.native.trials import Trials, prepared
-from pytest_hpcinvariants.units import Quantity, parse_duration, plural
+from pytest_hpcinvariants.units import Quantity, parse_duration
+from pytest_hpcinvariants.wording import plural
 
 PathLike = str | os.PathLike[str]
 

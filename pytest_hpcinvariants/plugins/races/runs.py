@@ -20,7 +20,7 @@ from pytest_hpcinvariants.plugins.races.async_plugins import AsyncSupport
 from pytest_hpcinvariants.plugins.races.repeat import Repeater
 from pytest_hpcinvariants.races.explore import Explorer, Outcome, Settings
 from pytest_hpcinvariants.races.verdict import Failure
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.wording import plural
 
 
 class RacedTest:

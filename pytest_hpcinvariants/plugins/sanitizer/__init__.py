@@ -8,8 +8,9 @@ from typing import Any
 import pytest
 
 from pytest_hpcinvariants.findings import Report
-from pytest_hpcinvariants.plugins.checks import WORLD, register_judge
+from pytest_hpcinvariants.plugins.checks import register_judge
 from pytest_hpcinvariants.plugins.options import add_option, get_option
+from pytest_hpcinvariants.plugins.ranks import WORLD
 
 _BY_DEFAULT = pytest.StashKey[bool]()
 #: On a rank: the live fixtures that are wider than a test, and their values.

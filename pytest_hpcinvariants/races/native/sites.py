@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_hpcinvariants.findings import format_location
+from pytest_hpcinvariants.frames import format_location
 
 # Code that waits on its caller's behalf, known by its module, its mangled name or its file.
 _RUNTIME_MODULE = re.compile(r"/lib(stdc\+\+|c\+\+|[atm]san|clang_rt|boost_thread)[^/]*$")

@@ -17,7 +17,7 @@ from pytest_hpcinvariants.races.native.program import Injection, Program, Run
 from pytest_hpcinvariants.races.native.sites import Site, Sites
 from pytest_hpcinvariants.races.search import Plan
 from pytest_hpcinvariants.races.tokens import Token
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.wording import plural
 
 # Real threads decide whether a wait has to block, so a run may miss it.
 _ATTEMPTS = 5

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from pytest_hpcinvariants.findings import format_location
+from pytest_hpcinvariants.frames import format_location
 
 #: A type signature, run-length encoded: (("float64", 3), ("int32", 1)).
 Runs = tuple[tuple[str, int], ...]

@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import FrameType
 from typing import Any
 
-from pytest_hpcinvariants.findings import is_stdlib_file
+from pytest_hpcinvariants.frames import is_stdlib_file
 from pytest_hpcinvariants.sanitizer.model.channel import Channel
 from pytest_hpcinvariants.sanitizer.model.records import Stall
 

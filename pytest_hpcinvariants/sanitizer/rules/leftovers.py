@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pytest_hpcinvariants.findings import Finding, Severity
 from pytest_hpcinvariants.sanitizer.model.records import Call
 from pytest_hpcinvariants.sanitizer.rules.wording import finding
-from pytest_hpcinvariants.units import plural
+from pytest_hpcinvariants.wording import plural
 
 _WORDS: dict[str, tuple[str, str, Severity]] = {
     "request-leak": (

@@ -6,9 +6,10 @@ import linecache
 import textwrap
 from collections.abc import Iterable
 
-from pytest_hpcinvariants.findings import Finding, Severity, format_ranks
+from pytest_hpcinvariants.findings import Finding, Severity
 from pytest_hpcinvariants.sanitizer.model.records import PICKLE, Call, Payload
-from pytest_hpcinvariants.units import format_size, plural
+from pytest_hpcinvariants.units import format_size
+from pytest_hpcinvariants.wording import format_ranks, plural
 
 _MAX_SIDES = 12
 _WIDTH = 88
