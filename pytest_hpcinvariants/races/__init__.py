@@ -4,6 +4,6 @@ The way in is the `deadline_race` marker and fixture. The back ends import async
 so they are not loaded from here.
 """
 
-from pytest_hpcinvariants.races.deadlines import InjectedDeadline
+from pytest_hpcinvariants.races.runtime.deadlines import InjectedDeadline
 
 __all__ = ["InjectedDeadline"]

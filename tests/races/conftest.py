@@ -1,13 +1,10 @@
 import importlib
-import shutil
 import threading
 from pathlib import Path
 
 import pytest
 
-from pytest_hpcinvariants.races.explore import Explorer, Settings
-
-EXAMPLES = Path(__file__).parents[2] / "examples" / "races"
+from pytest_hpcinvariants.races.explorer import Explorer, Settings
 
 
 @pytest.fixture
@@ -41,9 +38,3 @@ def subjects(monkeypatch):
     """Code under test, whose waits are raced."""
     monkeypatch.syspath_prepend(Path(__file__).parent)
     return importlib.import_module("race_subjects")
-
-
-@pytest.fixture
-def examples(pytester):
-    """Copies the examples into the folder in which `run` runs."""
-    shutil.copytree(EXAMPLES, pytester.path, dirs_exist_ok=True, ignore=lambda *_: ["__pycache__"])

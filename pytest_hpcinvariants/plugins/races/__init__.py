@@ -17,7 +17,7 @@ from pytest_hpcinvariants.plugins.options import (
 
 if TYPE_CHECKING:
     from pytest_hpcinvariants.plugins.races.fixture import DeadlineRace
-    from pytest_hpcinvariants.races.tokens import Token
+    from pytest_hpcinvariants.races.search.tokens import Token
 
 REPLAY: pytest.StashKey[Token | None] = pytest.StashKey()
 _KEYWORDS = ("schedules", "preemptions", "deadlines", "allow", "seed")
@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "completions that they wait for. For threads, asyncio and simpy.",
     )
     if config.getoption("hpc_replay") is not None:
-        from pytest_hpcinvariants.races.tokens import Token
+        from pytest_hpcinvariants.races.search.tokens import Token
 
         config.stash[REPLAY] = get_option(config, "--hpc-replay", Token.parse, None)
 
@@ -77,7 +77,7 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
         )
     if not isinstance(item, pytest.Function):
         misuse(item, "the deadline_race marker is for test functions")
-    from pytest_hpcinvariants.plugins.races.runs import RacedTest
+    from pytest_hpcinvariants.plugins.races.raced_test import RacedTest
 
     with RacedTest(item, arguments).setting_up():
         return (yield)
@@ -98,6 +98,6 @@ def deadline_race(request: pytest.FixtureRequest) -> DeadlineRace:
 
 def token_id(item: pytest.Item) -> str:
     """Not from the node id, which pytest-xdist may add to."""
-    from pytest_hpcinvariants.races.tokens import short_id
+    from pytest_hpcinvariants.races.search.tokens import short_id
 
     return short_id(f"{item.nodeid.partition('::')[0]}::{item.location[2]}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_hpcinvariants.races import loops
+from pytest_hpcinvariants.races.backends import asyncio_loops
 
 
 class AsyncSupport:
@@ -60,7 +60,7 @@ class AsyncSupport:
 
     def _run(self, awaitable: Awaitable[Any]) -> Any:
         # Another plugin may have run a fixture, whose objects then belong to its loop.
-        loop = self._own_loop or loops.open_loop()
+        loop = self._own_loop or asyncio_loops.open_loop()
         if loop is None:
             loop = self._own_loop = asyncio.new_event_loop()
         return loop.run_until_complete(awaitable)

@@ -10,9 +10,9 @@ import pytest
 
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.races import InjectedDeadline
-from pytest_hpcinvariants.races.origins import overriding
-from pytest_hpcinvariants.races.record import Record
-from pytest_hpcinvariants.races.scheduler import current
+from pytest_hpcinvariants.races.runtime.origins import overriding
+from pytest_hpcinvariants.races.runtime.record import Record
+from pytest_hpcinvariants.races.runtime.scheduler import current
 from pytest_hpcinvariants.units import Quantity
 
 

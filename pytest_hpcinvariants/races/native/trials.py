@@ -12,11 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.races.native.call_sites import Site, Sites
 from pytest_hpcinvariants.races.native.library import CannotCheck, library
 from pytest_hpcinvariants.races.native.program import Injection, Program, Run
-from pytest_hpcinvariants.races.native.sites import Site, Sites
-from pytest_hpcinvariants.races.search import Plan
-from pytest_hpcinvariants.races.tokens import Token
+from pytest_hpcinvariants.races.search.choices import Plan
+from pytest_hpcinvariants.races.search.tokens import Token
 from pytest_hpcinvariants.wording import plural
 
 # Real threads decide whether a wait has to block, so a run may miss it.

@@ -13,10 +13,10 @@ import threading
 from types import FrameType
 from typing import Any
 
-from pytest_hpcinvariants.races.deadlines import Deadline
-from pytest_hpcinvariants.races.patching import Patches, Swap
-from pytest_hpcinvariants.races.record import Halt, Waiting
-from pytest_hpcinvariants.races.scheduler import Actor, Waitable, current
+from pytest_hpcinvariants.races.runtime.deadlines import Deadline
+from pytest_hpcinvariants.races.runtime.patching import Patches, Swap
+from pytest_hpcinvariants.races.runtime.record import Halt, Waiting
+from pytest_hpcinvariants.races.runtime.scheduler import Actor, Waitable, current
 from pytest_hpcinvariants.units import format_duration
 
 # The pure-Python twins of two C types. They are private, but the only ones built on raw locks.

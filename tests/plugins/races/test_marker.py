@@ -1,10 +1,13 @@
 """The marker in real pytest runs."""
 
 import re
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
+EXAMPLES = Path(__file__).parents[3] / "examples" / "races"
 MAILBOX = "test_mailbox_race.py::test_the_buggy_mailbox"
 RACE = """
 import asyncio, logging, threading, time, unittest
@@ -21,6 +24,12 @@ async def async_race(deadline_race, flag):
     with deadline_race.raced():
         await asyncio.wait_for(flag.wait(), 30)
 """
+
+
+@pytest.fixture
+def examples(pytester):
+    """Copies the examples into the folder in which `run` runs."""
+    shutil.copytree(EXAMPLES, pytester.path, dirs_exist_ok=True, ignore=lambda *_: ["__pycache__"])
 
 
 def error_lines(result):
@@ -290,7 +299,7 @@ def test_a_breakpoint_is_not_taken_for_a_stuck_thread(pytester, monkeypatch):
     pytester.makepyfile(
         RACE
         + """
-from pytest_hpcinvariants.races import watchdog
+from pytest_hpcinvariants.races.runtime import watchdog
 watchdog._TICK, watchdog._BLOCKED_SECONDS = 0.02, 0.2
 runs = []
 

@@ -1,7 +1,7 @@
 import simpy
 
-from pytest_hpcinvariants.races import scheduler
-from pytest_hpcinvariants.races.scheduler import current
+from pytest_hpcinvariants.races.runtime import scheduler
+from pytest_hpcinvariants.races.runtime.scheduler import current
 
 
 def test_the_timeout_goes_anywhere_in_its_instant_and_the_rest_keep_their_order(explore):

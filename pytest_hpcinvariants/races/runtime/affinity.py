@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import os
 
-from pytest_hpcinvariants.races.patching import Patches
+from pytest_hpcinvariants.races.runtime.patching import Patches
 
 
 def pin(patches: Patches) -> None:

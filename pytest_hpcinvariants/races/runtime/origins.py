@@ -18,7 +18,7 @@ Role = Literal["test", "subject", "plumbing", "root"]
 # Libraries that wait on their caller's behalf, as the standard library does.
 _WAITS_FOR_CALLER = re.compile(r"-packages/(anyio|async_timeout|simpy|backports/asyncio)/")
 # What lies beyond these frames started the schedule or the event loop, not the wait.
-_ROOTS = (f"races{os.sep}explore.py", f"asyncio{os.sep}events.py")
+_ROOTS = (f"races{os.sep}explorer.py", f"asyncio{os.sep}events.py")
 
 # Its first call imports a module, which inside a search would cost a second sweep of the heap.
 is_runner_file("")

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from pytest_hpcinvariants.races.search import (
+from pytest_hpcinvariants.races.search.choices import (
     DEADLINE,
     FREE,
     PREEMPTION,
@@ -11,7 +11,7 @@ from pytest_hpcinvariants.races.search import (
     Plan,
     Search,
 )
-from pytest_hpcinvariants.races.tokens import Token
+from pytest_hpcinvariants.races.search.tokens import Token
 
 
 def walk(search, length, costs=(FREE, PREEMPTION, DEADLINE), place=lambda step: step):

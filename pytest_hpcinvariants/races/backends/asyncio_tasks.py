@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from pytest_hpcinvariants.races.deadlines import Deadline
-from pytest_hpcinvariants.races.record import Waiting
-from pytest_hpcinvariants.races.scheduler import Actor, current
+from pytest_hpcinvariants.races.runtime.deadlines import Deadline
+from pytest_hpcinvariants.races.runtime.record import Waiting
+from pytest_hpcinvariants.races.runtime.scheduler import Actor, current
 
 
 class _HashedByAge:

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Literal, NoReturn, Protocol
 
-from pytest_hpcinvariants.races.deadlines import Deadline
-from pytest_hpcinvariants.races.origins import Origin
-from pytest_hpcinvariants.races.record import Halt, Record, Waiting
-from pytest_hpcinvariants.races.search import FREE, PREEMPTION, SWITCH
-from pytest_hpcinvariants.races.timeline import LOCKING
+from pytest_hpcinvariants.races.runtime.deadlines import Deadline
+from pytest_hpcinvariants.races.runtime.origins import Origin
+from pytest_hpcinvariants.races.runtime.record import Halt, Record, Waiting
+from pytest_hpcinvariants.races.runtime.timeline import LOCKING
+from pytest_hpcinvariants.races.search.choices import FREE, PREEMPTION, SWITCH
 
 #: Whether a thread that can go on does so by default, only by a preemption, or not at all.
 Turn = Literal["keeps", "offers", "yields"]

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from pytest_hpcinvariants.races.origins import Sources
+from pytest_hpcinvariants.races.runtime.origins import Sources
 
 _SIGNALS = (signal.SIGINT, signal.SIGALRM)
 _PACKAGE = __name__.partition(".")[0] + "."

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from pytest_hpcinvariants.races.scheduler import current
+from pytest_hpcinvariants.races.runtime.scheduler import current
 
 
 @pytest.fixture

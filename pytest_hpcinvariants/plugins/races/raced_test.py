@@ -17,9 +17,9 @@ from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.plugins.races import REPLAY, token_id
 from pytest_hpcinvariants.plugins.races.async_plugins import AsyncSupport
-from pytest_hpcinvariants.plugins.races.repeat import Repeater
-from pytest_hpcinvariants.races.explore import Explorer, Outcome, Settings
-from pytest_hpcinvariants.races.verdict import Failure
+from pytest_hpcinvariants.plugins.races.repeater import Repeater
+from pytest_hpcinvariants.races.explorer import Explorer, Outcome, Settings
+from pytest_hpcinvariants.races.judging import Failure
 from pytest_hpcinvariants.wording import plural
 
 

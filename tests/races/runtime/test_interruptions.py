@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from pytest_hpcinvariants.races import threads
+from pytest_hpcinvariants.races.backends import threads
 
 
 @pytest.fixture

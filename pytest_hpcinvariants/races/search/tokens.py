@@ -6,7 +6,7 @@ import re
 import zlib
 from typing import NamedTuple
 
-from pytest_hpcinvariants.races.search import Plan
+from pytest_hpcinvariants.races.search.choices import Plan
 
 _TOKEN = re.compile(r"([0-9a-f]{8})-([0-9a-f]{1,8}(?:-\d{1,9}\.\d{1,9})*)")
 

@@ -12,10 +12,10 @@ from typing import Any
 import simpy
 from simpy.events import NORMAL, Condition, Process, Timeout
 
-from pytest_hpcinvariants.races.origins import Origin
-from pytest_hpcinvariants.races.patching import Patches
-from pytest_hpcinvariants.races.scheduler import Actor, current
-from pytest_hpcinvariants.races.search import DEADLINE, FREE, SWITCH
+from pytest_hpcinvariants.races.runtime.origins import Origin
+from pytest_hpcinvariants.races.runtime.patching import Patches
+from pytest_hpcinvariants.races.runtime.scheduler import Actor, current
+from pytest_hpcinvariants.races.search.choices import DEADLINE, FREE, SWITCH
 
 # (time, priority, serial number, event), as simpy queues them.
 _Entry = tuple[float, int, int, Any]

@@ -12,9 +12,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from pytest_hpcinvariants.races import locks
-from pytest_hpcinvariants.races.patching import Patches
-from pytest_hpcinvariants.races.scheduler import (
+from pytest_hpcinvariants.races.backends import locks
+from pytest_hpcinvariants.races.runtime.patching import Patches
+from pytest_hpcinvariants.races.runtime.scheduler import (
     Abort,
     Actor,
     current,

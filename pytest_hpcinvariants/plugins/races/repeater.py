@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 
 from pytest_hpcinvariants.plugins.checks import checks_for
-from pytest_hpcinvariants.races.scheduler import current
+from pytest_hpcinvariants.races.runtime.scheduler import current
 
 
 class Repeater:

@@ -10,8 +10,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from pytest_hpcinvariants.races.record import Halt, Waiting
-from pytest_hpcinvariants.races.scheduler import Abort, Scheduler
+from pytest_hpcinvariants.races.runtime.record import Halt, Waiting
+from pytest_hpcinvariants.races.runtime.scheduler import Abort, Scheduler
 
 # Time is counted in ticks, so that a suspended process does not seem stuck when it goes on.
 _TICK = 0.25

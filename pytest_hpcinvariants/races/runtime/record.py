@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from types import FrameType
 
-from pytest_hpcinvariants.races.deadlines import Clock
-from pytest_hpcinvariants.races.origins import Origin, Sources
-from pytest_hpcinvariants.races.search import Choices, Cost
-from pytest_hpcinvariants.races.timeline import Row
+from pytest_hpcinvariants.races.runtime.deadlines import Clock
+from pytest_hpcinvariants.races.runtime.origins import Origin, Sources
+from pytest_hpcinvariants.races.runtime.timeline import Row
+from pytest_hpcinvariants.races.search.choices import Choices, Cost
 
 
 @dataclasses.dataclass

@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-from pytest_hpcinvariants.races.deadlines import Deadline
-from pytest_hpcinvariants.races.patching import Swap
-from pytest_hpcinvariants.races.scheduler import STEPS_A_TICK, TICK, Actor, current
+from pytest_hpcinvariants.races.runtime.deadlines import Deadline
+from pytest_hpcinvariants.races.runtime.patching import Swap
+from pytest_hpcinvariants.races.runtime.scheduler import STEPS_A_TICK, TICK, Actor, current
 from pytest_hpcinvariants.units import format_duration
 
 # A real wait ends a little after its deadline, and code relies on it: `while time() <= end`.

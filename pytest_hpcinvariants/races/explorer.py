@@ -13,16 +13,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.races import affinity, clocks, locks, loops, simulations, threads
-from pytest_hpcinvariants.races.interruptions import Interruptions
-from pytest_hpcinvariants.races.origins import Sources
-from pytest_hpcinvariants.races.patching import Patches
-from pytest_hpcinvariants.races.record import Ending, Record
-from pytest_hpcinvariants.races.scheduler import Abort, Scheduler, real_is_alive, real_join
-from pytest_hpcinvariants.races.search import Choices, Plan, Search
-from pytest_hpcinvariants.races.tokens import Token
-from pytest_hpcinvariants.races.verdict import Allowed, Failure, Verdict, explain, judge
-from pytest_hpcinvariants.races.watchdog import Watchdog
+from pytest_hpcinvariants.races.backends import asyncio_loops, clocks, locks, simpy_events, threads
+from pytest_hpcinvariants.races.judging import Allowed, Failure, Verdict, explain, judge
+from pytest_hpcinvariants.races.runtime import affinity
+from pytest_hpcinvariants.races.runtime.interruptions import Interruptions
+from pytest_hpcinvariants.races.runtime.origins import Sources
+from pytest_hpcinvariants.races.runtime.patching import Patches
+from pytest_hpcinvariants.races.runtime.record import Ending, Record
+from pytest_hpcinvariants.races.runtime.scheduler import Abort, Scheduler, real_is_alive, real_join
+from pytest_hpcinvariants.races.runtime.watchdog import Watchdog
+from pytest_hpcinvariants.races.search.choices import Choices, Plan, Search
+from pytest_hpcinvariants.races.search.tokens import Token
 from pytest_hpcinvariants.wording import plural
 
 # The default budget: so many schedules, or fewer if they are long, or slow for another reason.
@@ -160,7 +161,7 @@ class Explorer:
     @contextlib.contextmanager
     def _in_control(self) -> Iterator[Patches]:
         with self._interruptions.deferring(), self._watchdog.watching(), Patches() as patches:
-            for back_end in (threads, loops, simulations):
+            for back_end in (threads, asyncio_loops, simpy_events):
                 back_end.install(patches)
             patches.swap_everywhere(clocks.swaps() + locks.swaps())
             locks.install(patches)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_hpcinvariants.races.origins import Origin
+from pytest_hpcinvariants.races.runtime.origins import Origin
 from pytest_hpcinvariants.wording import plural
 
 MARK = ">>> "

@@ -9,9 +9,9 @@ import time
 
 import pytest
 
-from pytest_hpcinvariants.races import scheduler, watchdog
-from pytest_hpcinvariants.races.search import Plan
-from pytest_hpcinvariants.races.tokens import Token
+from pytest_hpcinvariants.races.runtime import scheduler, watchdog
+from pytest_hpcinvariants.races.search.choices import Plan
+from pytest_hpcinvariants.races.search.tokens import Token
 
 
 def spawn(function, *args, **options):
@@ -118,7 +118,7 @@ def test_a_deadlock_says_who_waits_for_what(explore):
     assert outcome.rule == "deadlock"
     pytest.LineMatcher(outcome.message.splitlines()).fnmatch_lines(
         [
-            "  test waits for ab to end, at *test_verdict.py:*: thread.join()",
+            "  test waits for ab to end, at *test_judging.py:*: thread.join()",
             "  ab waits for a lock held by ba, at *: with first, second:",
             "  ba waits for a lock held by ab, at *: with first, second:",
             "How it got there, with 0 deadlines injected and 1 preemption:",
@@ -220,7 +220,7 @@ class TestOutsideOurControl:
 
 
 def test_a_thread_from_before_the_test(explore, monkeypatch):
-    monkeypatch.setattr("pytest_hpcinvariants.races.explore._OUTSIDER_GRACE", 30)
+    monkeypatch.setattr("pytest_hpcinvariants.races.explorer._OUTSIDER_GRACE", 30)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         pool.submit(bool).result()
         outcome = explore(lambda: pool.submit(bool).result(timeout=5))

@@ -13,12 +13,12 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from pytest_hpcinvariants.races.deadlines import Deadline
-from pytest_hpcinvariants.races.patching import Patches
-from pytest_hpcinvariants.races.record import Halt, Waiting
-from pytest_hpcinvariants.races.scheduler import Actor, Scheduler, current
-from pytest_hpcinvariants.races.search import DEADLINE, FREE, SWITCH, Cost
-from pytest_hpcinvariants.races.tasks import Future, Task, TaskState
+from pytest_hpcinvariants.races.backends.asyncio_tasks import Future, Task, TaskState
+from pytest_hpcinvariants.races.runtime.deadlines import Deadline
+from pytest_hpcinvariants.races.runtime.patching import Patches
+from pytest_hpcinvariants.races.runtime.record import Halt, Waiting
+from pytest_hpcinvariants.races.runtime.scheduler import Actor, Scheduler, current
+from pytest_hpcinvariants.races.search.choices import DEADLINE, FREE, SWITCH, Cost
 from pytest_hpcinvariants.units import format_duration
 
 # How far tied timers may run apart. A cancellation through `wait_for` takes three turns.

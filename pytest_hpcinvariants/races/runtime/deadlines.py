@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Literal
 
-from pytest_hpcinvariants.races.origins import Origin
-from pytest_hpcinvariants.races.search import DEADLINE, Cost
-from pytest_hpcinvariants.races.timeline import MARK, Row
+from pytest_hpcinvariants.races.runtime.origins import Origin
+from pytest_hpcinvariants.races.runtime.timeline import MARK, Row
+from pytest_hpcinvariants.races.search.choices import DEADLINE, Cost
 from pytest_hpcinvariants.units import format_duration
 
 #: Deadlines this many nanoseconds apart differ only by rounding.

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from types import TracebackType
 
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.races import timeline
-from pytest_hpcinvariants.races.record import Ending, Halt, Record, Waiting
+from pytest_hpcinvariants.races.runtime import timeline
+from pytest_hpcinvariants.races.runtime.record import Ending, Halt, Record, Waiting
 from pytest_hpcinvariants.wording import plural
 
 Allowed = tuple[type[BaseException], ...]

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from pytest_hpcinvariants.races.origins import overriding
-from pytest_hpcinvariants.races.scheduler import current
+from pytest_hpcinvariants.races.runtime.origins import overriding
+from pytest_hpcinvariants.races.runtime.scheduler import current
 
 
 def spawn(function, *args, **options):
