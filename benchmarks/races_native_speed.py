@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from pytest_hpcinvariants.races.native.trials import Trials, prepared
+from pytest_hpcinvariants.races.native.trials import NativeSearch, prepared
 
 SOURCE = Path(__file__).resolve().parents[1] / "examples" / "races" / "mailbox.cpp"
 TRIES = 20
@@ -31,7 +31,7 @@ def busy_cores(count):
 
 def is_flagged(program):
     with prepared([str(program)], cwd=None, env={}, timeout=60, runs=50) as ready:
-        trials = Trials(ready, strict=False, test_id="0" * 8, number=0)
+        trials = NativeSearch(ready, strict=False, test_id="0" * 8, number=0)
         trials.search(50)
     return any(finding.severity == "error" for finding in trials.findings)
 

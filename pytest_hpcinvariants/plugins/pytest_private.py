@@ -1,9 +1,13 @@
-"""The private names of pytest and Python that running tests elsewhere cannot do without."""
+"""Every private name of pytest that the plugin uses, so that a new pytest breaks one file.
+
+Pytest has no public way to run a test in another process, or several times for one report.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import subprocess
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -82,3 +86,90 @@ def interpreter_flags() -> list[str]:
     """Such as -O and -X dev. The standard library's multiprocessing uses the same function."""
     flags: list[str] = vars(subprocess)["_args_from_interpreter_flags"]()
     return flags
+
+
+# Running one test many times within its call phase, for the race search.
+
+
+def fixture_functions(item: pytest.Function) -> list[Callable[..., object]]:
+    """The functions that define the test's fixtures, overridden ones included."""
+    definitions = item._fixtureinfo.name2fixturedefs.values()
+    return [definition.func for overrides in definitions for definition in overrides]
+
+
+@contextlib.contextmanager
+def only_wider_fixtures(item: pytest.Function) -> Iterator[None]:
+    """Around the setup phase: build no function-scoped fixture, and leave no teardown of ours."""
+
+    def fill_wider_fixtures() -> None:
+        for name in item.fixturenames:
+            overrides = item._fixtureinfo.name2fixturedefs.get(name)
+            # An unknown name is asked for too, so that it is the usual error of the setup.
+            if name != "request" and (not overrides or overrides[-1].scope != "function"):
+                item.funcargs[name] = item._request.getfixturevalue(name)
+
+    vars(item._request)["_fillfixtures"] = fill_wider_fixtures
+    vars(item)["teardown"] = lambda: None  # Each run has its own.
+    try:
+        yield
+    finally:
+        del vars(item)["teardown"]
+
+
+@contextlib.contextmanager
+def finalizers_set_aside(item: pytest.Item) -> Iterator[None]:
+    """Inside the block, pytest takes the test for one that has not been set up."""
+    stack = item.session._setupstate.stack
+    finalizers = stack.pop(item)
+    try:
+        yield
+    finally:
+        stack[item] = finalizers
+
+
+def set_up_again(item: pytest.Function) -> None:
+    """Build the test's function-scoped fixtures, and a new instance of its class."""
+    if item.cls is not None:
+        vars(item).pop("_instance", None)
+        item._obj = None
+    item._initrequest()
+    item.session._setupstate.setup(item)
+
+
+def take_finalizers(item: pytest.Item) -> Iterator[Callable[[], object]]:
+    """The test's own finalizers, the newest first. One may add another as it runs."""
+    stack = item.session._setupstate.stack
+    finalizers, _ = stack.get(item, ([], None))
+    while finalizers:
+        yield finalizers.pop()
+    stack.pop(item, None)
+
+
+def raise_unittest_failure(item: pytest.Item) -> None:
+    """A unittest case collects its failures instead of raising them."""
+    if failures := vars(item).pop("_excinfo", None):
+        raise failures[0].value
+
+
+def built_tmp_path(item: pytest.Function) -> Path | None:
+    """The folder of pytest's `tmp_path`, if this run of the test has asked for it."""
+    definition: Any = item._request._fixture_defs.get("tmp_path")
+    if definition is None or definition.func.__module__ != "_pytest.tmpdir":
+        return None
+    folder: Path | None = definition.cached_result and definition.cached_result[0]
+    return folder
+
+
+def stash_entries(item: pytest.Item) -> dict[Any, Any]:
+    """The dictionary behind `item.stash`, which has no public way to be copied."""
+    return item.stash._storage
+
+
+def discard_captured(config: pytest.Config) -> None:
+    """Drop the output and the log records that the running phase has captured so far."""
+    capture: Any = config.pluginmanager.get_plugin("capturemanager")
+    if capture is not None and capture.is_globally_capturing():
+        capture.read_global_capture()
+    if (log := config.pluginmanager.get_plugin("logging-plugin")) is not None:
+        log.caplog_handler.clear()
+        log.report_handler.clear()

@@ -14,16 +14,21 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.races.backends import asyncio_loops, clocks, locks, simpy_events, threads
-from pytest_hpcinvariants.races.judging import Allowed, Failure, Verdict, explain, judge
+from pytest_hpcinvariants.races.judging import Allowed, Judgement, ScheduleFailure, explain, judge
 from pytest_hpcinvariants.races.runtime import affinity
 from pytest_hpcinvariants.races.runtime.interruptions import Interruptions
 from pytest_hpcinvariants.races.runtime.origins import Sources
 from pytest_hpcinvariants.races.runtime.patching import Patches
-from pytest_hpcinvariants.races.runtime.record import Ending, Record
-from pytest_hpcinvariants.races.runtime.scheduler import Abort, Scheduler, real_is_alive, real_join
+from pytest_hpcinvariants.races.runtime.record import RaisedError, ScheduleRecord
+from pytest_hpcinvariants.races.runtime.scheduler import (
+    ScheduleOver,
+    Scheduler,
+    real_is_alive,
+    real_join,
+)
 from pytest_hpcinvariants.races.runtime.watchdog import Watchdog
-from pytest_hpcinvariants.races.search.choices import Choices, Plan, Search
-from pytest_hpcinvariants.races.search.tokens import Token
+from pytest_hpcinvariants.races.search.choices import Choices, Plan, ScheduleSearch
+from pytest_hpcinvariants.races.search.tokens import ReplayToken
 from pytest_hpcinvariants.wording import plural
 
 # The default budget: so many schedules, or fewer if they are long, or slow for another reason.
@@ -40,7 +45,7 @@ _DETERMINISM_ADVICE = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class RaceSettings:
     """The marker's keywords."""
 
     schedules: int | None = None
@@ -62,13 +67,13 @@ class Settings:
 
 
 @dataclasses.dataclass
-class Outcome:
+class SearchOutcome:
     schedules: int = 0
     injected: int = 0
     honest_timeouts: int = 0
     #: None for a search that a failure cut short, and for a replay.
     exhausted: bool | None = None
-    failure: Failure | None = None
+    failure: ScheduleFailure | None = None
 
 
 @dataclasses.dataclass
@@ -77,14 +82,14 @@ class Explorer:
 
     stages: Sequence[Callable[[], None]]
     is_test_file: Callable[[str], bool]
-    settings: Settings = Settings()
+    settings: RaceSettings = RaceSettings()
     #: Begins the test's replay tokens.
     test_id: str = "0" * 8
     #: Whether an exception is to be passed on as it is, such as a skip.
     ends_search: Callable[[BaseException], bool] = lambda error: False
 
     def __post_init__(self) -> None:
-        self.outcome = Outcome()
+        self.outcome = SearchOutcome()
         self._sources = Sources(self.is_test_file)
         self._watchdog = Watchdog()
         self._interruptions = Interruptions(self._sources, self._end_schedule)
@@ -95,38 +100,39 @@ class Explorer:
 
     def replay(self, plan: Plan) -> None:
         with self._in_control():
-            record, verdict = self._run(Choices(plan))
+            record, judgement = self._run(Choices(plan))
         if not record.choices.followed_plan:
             message = (
-                f"the token {Token(self.test_id, plan)} no longer fits the code: the test took "
-                "other steps than when it was made.\nRun without --hpc-replay to search afresh."
+                f"the token {ReplayToken(self.test_id, plan)} no longer fits the code: the test "
+                "took other steps than when it was made.\n"
+                "Run without --hpc-replay to search afresh."
             )
-            self.outcome.failure = Failure(Finding("nondeterministic", message))
-        elif verdict.cause is not None:
-            self.outcome.failure = self._explain(record, verdict)
+            self.outcome.failure = ScheduleFailure(Finding("nondeterministic", message))
+        elif judgement.cause is not None:
+            self.outcome.failure = self._explain(record, judgement)
 
-    def _search(self, patches: Patches) -> Failure | None:
+    def _search(self, patches: Patches) -> ScheduleFailure | None:
         settings, outcome, started = self.settings, self.outcome, time.monotonic()
-        first, verdict = self._run(Choices(Plan()))
-        if verdict.cause is not None:
-            return self._explain(first, verdict)
+        first, judgement = self._run(Choices(Plan()))
+        if judgement.cause is not None:
+            return self._explain(first, judgement)
         # This run only checks the first, and is no new schedule.
-        again, verdict = self._run(Choices(Plan()), counted=False)
-        if verdict.cause is not None or again.choices.checksum != first.choices.checksum:
-            return self._nondeterministic(again, verdict, _first_difference(first, again))
+        again, judgement = self._run(Choices(Plan()), counted=False)
+        if judgement.cause is not None or again.choices.checksum != first.choices.checksum:
+            return self._nondeterministic(again, judgement, _first_difference(first, again))
         # Only now: a library that the first run imports may size its own threads by the affinity.
         affinity.pin(patches)
         affordable = max(_FEWEST_SCHEDULES, int(_STEPS_IN_ALL / (first.steps + 1)))
         budget = settings.schedules or min(_MOST_SCHEDULES, affordable)
-        search = Search(budget, settings.preemptions, settings.deadlines, settings.seed)
+        search = ScheduleSearch(budget, settings.preemptions, settings.deadlines, settings.seed)
         search.learn(first.choices)
         reached = first.clock.reached_deadline
         while choices := search.next():
-            record, verdict = self._run(choices)
+            record, judgement = self._run(choices)
             if not choices.followed_plan:
-                return self._nondeterministic(record, verdict, "it took other steps than before.")
-            if verdict.cause is not None:
-                return self._confirm(record, verdict)
+                return self._nondeterministic(record, judgement, "it took other steps than before.")
+            if judgement.cause is not None:
+                return self._confirm(record, judgement)
             search.learn(choices)
             reached |= record.clock.reached_deadline
             if settings.schedules is None and time.monotonic() - started > _MOST_SECONDS:
@@ -134,29 +140,33 @@ class Explorer:
         outcome.exhausted = search.exhausted
         return _nothing_checked(outcome, reached)
 
-    def _confirm(self, record: Record, verdict: Verdict) -> Failure:
+    def _confirm(self, record: ScheduleRecord, judgement: Judgement) -> ScheduleFailure:
         """Blame the schedule only if it fails again."""
-        if not isinstance(verdict.cause, Ending):
-            return self._explain(record, verdict)
+        if not isinstance(judgement.cause, RaisedError):
+            return self._explain(record, judgement)
         again, second = self._run(Choices(record.choices.taken), counted=False)
         if second.cause is None or not again.choices.followed_plan:
-            return self._nondeterministic(record, verdict, "it failed once and then did not.")
+            return self._nondeterministic(record, judgement, "it failed once and then did not.")
         return self._explain(again, second)
 
-    def _explain(self, record: Record, verdict: Verdict) -> Failure:
-        assert verdict.cause is not None
-        replay = Token(self.test_id, record.choices.taken).advice()
-        return explain(record, verdict.cause, self.settings.allow, replay)
+    def _explain(self, record: ScheduleRecord, judgement: Judgement) -> ScheduleFailure:
+        assert judgement.cause is not None
+        replay = ReplayToken(self.test_id, record.choices.taken).advice()
+        return explain(record, judgement.cause, self.settings.allow, replay)
 
-    def _nondeterministic(self, record: Record, verdict: Verdict, how: str) -> Failure:
+    def _nondeterministic(
+        self, record: ScheduleRecord, judgement: Judgement, how: str
+    ) -> ScheduleFailure:
         if record.halt is not None and record.halt.rule == "uncontrolled":
-            return self._explain(record, verdict)
+            return self._explain(record, judgement)
         message = f"the test is not deterministic: under the same schedule {how}\n"
-        failure = explain(record, verdict.cause, self.settings.allow, "") if verdict.cause else None
+        failure = (
+            explain(record, judgement.cause, self.settings.allow, "") if judgement.cause else None
+        )
         if failure is not None:
             message += f"That run failed: {failure.finding.message.splitlines()[0].rstrip(':')}\n"
         finding = Finding("nondeterministic", message + _DETERMINISM_ADVICE)
-        return Failure(finding, traceback=failure.traceback if failure else None)
+        return ScheduleFailure(finding, traceback=failure.traceback if failure else None)
 
     @contextlib.contextmanager
     def _in_control(self) -> Iterator[Patches]:
@@ -171,8 +181,8 @@ class Explorer:
         if self._watchdog.scheduler is not None:
             self._watchdog.scheduler.end_at_next_step()
 
-    def _run(self, choices: Choices, counted: bool = True) -> tuple[Record, Verdict]:
-        record = Record(choices, self._sources)
+    def _run(self, choices: Choices, counted: bool = True) -> tuple[ScheduleRecord, Judgement]:
+        record = ScheduleRecord(choices, self._sources)
         scheduler = self._watchdog.scheduler = Scheduler(record)
         # A collection would run finalizers, which may take locks, at no fixed point.
         collects = gc.isenabled()
@@ -186,18 +196,18 @@ class Explorer:
         self._interruptions.raise_pending()
         if scheduler.interruption is not None:
             raise scheduler.interruption
-        for ending in record.endings:
-            if self.ends_search(ending.error):
-                raise ending.error
-        verdict = judge(record, self.settings.allow)
+        for raised in record.errors:
+            if self.ends_search(raised.error):
+                raise raised.error
+        judgement = judge(record, self.settings.allow)
         if scheduler.intrusion is not None:
             record.close(scheduler.intrusion)
-            record.halt = verdict.cause = scheduler.intrusion
+            record.halt = judgement.cause = scheduler.intrusion
         if counted:
             self.outcome.schedules += 1
             self.outcome.injected += len(record.clock.injected)
-            self.outcome.honest_timeouts += verdict.timed_out and verdict.cause is None
-        return record, verdict
+            self.outcome.honest_timeouts += judgement.timed_out and judgement.cause is None
+        return record, judgement
 
     def _run_stages(self, scheduler: Scheduler) -> None:
         main, record = scheduler.main, scheduler.record
@@ -206,7 +216,7 @@ class Explorer:
             for stage in (*self.stages, scheduler.wait_for_threads):
                 try:
                     stage()
-                except Abort:
+                except ScheduleOver:
                     pass
                 except BaseException as error:
                     if isinstance(error, KeyboardInterrupt) or self.ends_search(error):
@@ -216,21 +226,21 @@ class Explorer:
         finally:
             scheduler.unwind_others()
             scheduler.leave(main)
-        if scheduler.outsiders and not self.outcome.schedules and (record.halt or record.endings):
+        if scheduler.outsiders and not self.outcome.schedules and (record.halt or record.errors):
             # The virtual clock has outrun any real thread that the test was waiting for.
             end = time.monotonic() + _OUTSIDER_GRACE
             while scheduler.intrusion is None and time.monotonic() < end:
                 time.sleep(0.01)
-        for actor in scheduler.by_thread.values():
-            if not actor.finished and record.halt is not None:
-                real_join(actor.thread, _OUTSIDER_GRACE)  # A teardown may have freed it.
-            if real_is_alive(actor.thread) and not actor.finished:
-                threads.forget(actor.thread)
-                scheduler.report_leftover(actor)
+        for controlled in scheduler.by_thread.values():
+            if not controlled.finished and record.halt is not None:
+                real_join(controlled.thread, _OUTSIDER_GRACE)  # A teardown may have freed it.
+            if real_is_alive(controlled.thread) and not controlled.finished:
+                threads.forget(controlled.thread)
+                scheduler.report_leftover(controlled)
 
 
-def _first_difference(first: Record, second: Record) -> str:
-    def step(record: Record, index: int) -> str:
+def _first_difference(first: ScheduleRecord, second: ScheduleRecord) -> str:
+    def step(record: ScheduleRecord, index: int) -> str:
         return (
             f"{record.rows[index].who}: {record.rows[index]}"
             if index < len(record.rows)
@@ -247,7 +257,7 @@ def _first_difference(first: Record, second: Record) -> str:
     return "two runs went different ways."
 
 
-def _nothing_checked(outcome: Outcome, reached: bool) -> Failure | None:
+def _nothing_checked(outcome: SearchOutcome, reached: bool) -> ScheduleFailure | None:
     schedules = plural(outcome.schedules, "schedule")
     if not reached:
         message = (
@@ -260,4 +270,4 @@ def _nothing_checked(outcome: Outcome, reached: bool) -> Failure | None:
         message = f"the test timed out in each of its {schedules}, so its assertions never ran"
     else:
         return None
-    return Failure(Finding("nothing-checked", message))
+    return ScheduleFailure(Finding("nothing-checked", message))

@@ -11,7 +11,12 @@ from types import TracebackType
 
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.races.runtime import timeline
-from pytest_hpcinvariants.races.runtime.record import Ending, Halt, Record, Waiting
+from pytest_hpcinvariants.races.runtime.record import (
+    Halt,
+    RaisedError,
+    ScheduleRecord,
+    WaitingThread,
+)
 from pytest_hpcinvariants.wording import plural
 
 Allowed = tuple[type[BaseException], ...]
@@ -21,7 +26,7 @@ _TIMEOUT = re.compile(r"Timed?[Oo]ut|Deadline|^(Empty|Full|BrokenBarrierError)$"
 
 
 @dataclasses.dataclass
-class Failure:
+class ScheduleFailure:
     finding: Finding
     #: The user's exception, if there is one.
     error: BaseException | None = None
@@ -32,45 +37,47 @@ class Failure:
 
 
 @dataclasses.dataclass
-class Verdict:
+class Judgement:
     """The first thing that went wrong and is not forgiven, if any."""
 
-    cause: Ending | Halt | None = None
+    cause: RaisedError | Halt | None = None
     timed_out: bool = False
 
 
-def judge(record: Record, allow: Allowed) -> Verdict:
-    verdict = Verdict()
-    for ending, handled in [(ending, ending.handled()) for ending in record.endings]:
-        for error in _leaves(ending.error):
-            origin = record.sources.of_error(error) or ending.origin
+def judge(record: ScheduleRecord, allow: Allowed) -> Judgement:
+    judgement = Judgement()
+    for raised, handled in [(raised, raised.handled()) for raised in record.errors]:
+        for error in _leaves(raised.error):
+            origin = record.sources.of_error(error) or raised.origin
             # A guard that ran out in a deadlock raises a timeout too, but not an honest one.
             hung = origin[:2] in record.clock.hung_guards
-            if ending.after_injection and isinstance(error, allow) and not hung:
-                verdict.timed_out = True
-            elif not handled and not (verdict.timed_out and origin.in_test):
-                verdict.cause = dataclasses.replace(ending, error=error, origin=origin)
-                return verdict
-    if record.halt is not None and not (verdict.timed_out and record.halt.rule == "deadlock"):
-        verdict.cause = record.halt
-    return verdict
+            if raised.after_injection and isinstance(error, allow) and not hung:
+                judgement.timed_out = True
+            elif not handled and not (judgement.timed_out and origin.in_test):
+                judgement.cause = dataclasses.replace(raised, error=error, origin=origin)
+                return judgement
+    if record.halt is not None and not (judgement.timed_out and record.halt.rule == "deadlock"):
+        judgement.cause = record.halt
+    return judgement
 
 
-def explain(record: Record, cause: Ending | Halt, allow: Allowed, replay: str) -> Failure:
-    rows = record.rows[: cause.rows if isinstance(cause, Ending) else record.rows_at_halt]
+def explain(
+    record: ScheduleRecord, cause: RaisedError | Halt, allow: Allowed, replay: str
+) -> ScheduleFailure:
+    rows = record.rows[: cause.rows if isinstance(cause, RaisedError) else record.rows_at_halt]
     marks = sum(row.action.startswith(timeline.MARK) for row in rows)
     schedule = (
         f"with {plural(marks, 'deadline')} injected "
         f"and {plural(record.choices.spent.preemptions, 'preemption')}"
     )
     story = [timeline.draw(rows)] if rows else []
-    if isinstance(cause, Ending):
+    if isinstance(cause, RaisedError):
         what = "".join(traceback.format_exception_only(cause.error)).rstrip()
         where = f"Raised in {cause.who} at {cause.origin}, {schedule}:"
         message = "\n\n".join([what, where, *story, *_allow_advice(cause, allow), replay])
         finding = Finding("deadline-race", message, location=str(cause.origin))
         is_ordinary = not marks and not record.choices.taken.departures
-        return Failure(finding, cause.error, cause.error.__traceback__, is_ordinary)
+        return ScheduleFailure(finding, cause.error, cause.error.__traceback__, is_ordinary)
     lines = [_describe(record, waiting) for waiting in cause.waiting[:_MAX_WAITING]]
     if len(cause.waiting) > _MAX_WAITING:
         lines.append(f"  and {len(cause.waiting) - _MAX_WAITING} more")
@@ -82,18 +89,18 @@ def explain(record: Record, cause: Ending | Halt, allow: Allowed, replay: str) -
     location = str(places[0][1]) if places else None
     stack = places[0][0].stack if places else []
     finding = Finding(cause.rule, "\n\n".join(filter(None, parts)), location=location)
-    return Failure(finding, traceback=record.sources.traceback(stack))
+    return ScheduleFailure(finding, traceback=record.sources.traceback(stack))
 
 
-def _allow_advice(ending: Ending, allow: Allowed) -> list[str]:
+def _allow_advice(raised: RaisedError, allow: Allowed) -> list[str]:
     """Only for what looks like a timeout: allowing any other error would hide the bug."""
-    kind = type(ending.error)
-    if ending.after_injection and not issubclass(kind, allow) and _TIMEOUT.search(kind.__name__):
+    kind = type(raised.error)
+    if raised.after_injection and not issubclass(kind, allow) and _TIMEOUT.search(kind.__name__):
         return [f"If that is an honest timeout, add {kind.__name__} to the marker's allow=."]
     return []
 
 
-def _describe(record: Record, waiting: Waiting) -> str:
+def _describe(record: ScheduleRecord, waiting: WaitingThread) -> str:
     origin = record.sources.last_of(waiting.stack)
     if origin is None:
         return f"  {waiting.who} {waiting.what}"

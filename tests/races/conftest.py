@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hpcinvariants.races.explorer import Explorer, Settings
+from pytest_hpcinvariants.races.explorer import Explorer, RaceSettings
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def explore():
     def explore(test, replay=None, **keywords):
         threads = set(threading.enumerate())
         explorer = Explorer(
-            [test], lambda f: Path(f).name.startswith("test_"), Settings(**keywords)
+            [test], lambda f: Path(f).name.startswith("test_"), RaceSettings(**keywords)
         )
         if replay is None:
             explorer.search()

@@ -11,7 +11,7 @@ import pytest
 
 from pytest_hpcinvariants.races.runtime import scheduler, watchdog
 from pytest_hpcinvariants.races.search.choices import Plan
-from pytest_hpcinvariants.races.search.tokens import Token
+from pytest_hpcinvariants.races.search.tokens import ReplayToken
 
 
 def spawn(function, *args, **options):
@@ -149,7 +149,7 @@ def test_a_replay_is_exact_and_a_stale_token_says_so(explore, subjects):
         reply.get(30)
 
     found = explore(test)
-    plan = Token.parse(re.search(r"--hpc-replay=(\S+)", found.message)[1]).plan
+    plan = ReplayToken.parse(re.search(r"--hpc-replay=(\S+)", found.message)[1]).plan
     replayed = explore(test, replay=plan)
     assert (replayed.schedules, replayed.message) == (1, found.message)
     assert "no longer fits the code" in explore(lambda: test(True), replay=plan).message
@@ -199,7 +199,7 @@ class TestOutsideOurControl:
         with near, far:
             outcome = explore(lambda: near.recv(1))
         assert "test has blocked outside our control" in outcome.message
-        assert signal.getsignal(signal.SIGURG) == signal.SIG_DFL
+        assert signal.getsignal(watchdog._SIGNAL) == signal.SIG_DFL
 
     def test_a_socket_in_another_thread_which_has_to_be_left_behind(self, explore):
         near, far = socket.socketpair()

@@ -14,12 +14,11 @@ from pytest_hpcinvariants.plugins.options import (
     misuse,
     refuse_late_marker,
 )
+from pytest_hpcinvariants.plugins.races.keys import REPLAY, token_id
 
 if TYPE_CHECKING:
     from pytest_hpcinvariants.plugins.races.fixture import DeadlineRace
-    from pytest_hpcinvariants.races.search.tokens import Token
 
-REPLAY: pytest.StashKey[Token | None] = pytest.StashKey()
 _KEYWORDS = ("schedules", "preemptions", "deadlines", "allow", "seed")
 
 
@@ -36,9 +35,9 @@ def pytest_configure(config: pytest.Config) -> None:
         "completions that they wait for. For threads, asyncio and simpy.",
     )
     if config.getoption("hpc_replay") is not None:
-        from pytest_hpcinvariants.races.search.tokens import Token
+        from pytest_hpcinvariants.races.search.tokens import ReplayToken
 
-        config.stash[REPLAY] = get_option(config, "--hpc-replay", Token.parse, None)
+        config.stash[REPLAY] = get_option(config, "--hpc-replay", ReplayToken.parse, None)
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -94,10 +93,3 @@ def deadline_race(request: pytest.FixtureRequest) -> DeadlineRace:
     from pytest_hpcinvariants.plugins.races.fixture import DeadlineRace
 
     return DeadlineRace(request.node)
-
-
-def token_id(item: pytest.Item) -> str:
-    """Not from the node id, which pytest-xdist may add to."""
-    from pytest_hpcinvariants.races.search.tokens import short_id
-
-    return short_id(f"{item.nodeid.partition('::')[0]}::{item.location[2]}")

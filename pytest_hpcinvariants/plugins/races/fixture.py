@@ -11,7 +11,7 @@ import pytest
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.races import InjectedDeadline
 from pytest_hpcinvariants.races.runtime.origins import overriding
-from pytest_hpcinvariants.races.runtime.record import Record
+from pytest_hpcinvariants.races.runtime.record import ScheduleRecord
 from pytest_hpcinvariants.races.runtime.scheduler import current
 from pytest_hpcinvariants.units import Quantity
 
@@ -59,7 +59,7 @@ class DeadlineRace:
 
         race_program(self._item, argv, cwd, env, timeout, strict, runs)
 
-    def _record(self, feature: str) -> Record:
+    def _record(self, feature: str) -> ScheduleRecord:
         if self._actor is None:
             misuse(self._item, f"deadline_race.{feature} needs @pytest.mark.deadline_race")
         return self._actor.record

@@ -11,16 +11,15 @@ import pytest
 from pytest_hpcinvariants.findings import Finding, Report
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.options import misuse
-from pytest_hpcinvariants.plugins.races import REPLAY, token_id
-from pytest_hpcinvariants.races.native.library import CannotCheck
-from pytest_hpcinvariants.races.native.trials import Trials, prepared
+from pytest_hpcinvariants.plugins.races.keys import NATIVE_CALLS, REPLAY, token_id
+from pytest_hpcinvariants.races.native.library import CannotRace
+from pytest_hpcinvariants.races.native.trials import NativeSearch, prepared
 from pytest_hpcinvariants.units import Quantity, parse_duration
 from pytest_hpcinvariants.wording import plural
 
 PathLike = str | os.PathLike[str]
 
 _MAX_NOTES = 5
-_CALLS = pytest.StashKey[int]()
 
 
 def race_program(
@@ -42,9 +41,8 @@ def race_program(
         misuse(item, f"deadline_race.native: {error}")
     token = item.config.stash.get(REPLAY, None)
     wanted = dict(token.plan.departures) if token else {}
-    # The test's calls are counted, so that a token can name one.
-    number = item.stash.get(_CALLS, 0)
-    item.stash[_CALLS] = number + 1
+    number = item.stash.get(NATIVE_CALLS, 0)
+    item.stash[NATIVE_CALLS] = number + 1
     if wanted and number not in wanted:
         if number == 0:
             checks_for(item).at_end(lambda: _check_replayed(item, min(wanted)))
@@ -52,12 +50,12 @@ def race_program(
     variables = {name: str(value) for name, value in (env or {}).items()}
     try:
         with prepared(words, cwd, variables, seconds, runs) as program:
-            trials = Trials(program, strict, token_id(item), number)
+            trials = NativeSearch(program, strict, token_id(item), number)
             if token is None:
                 trials.search(runs)
             else:
                 trials.replay(token.plan.checksum, wanted.get(number, 0))
-    except CannotCheck as error:
+    except CannotRace as error:
         findings = [Finding("nothing-checked", str(error))]
     else:
         findings = trials.findings
@@ -66,7 +64,7 @@ def race_program(
 
 
 def _check_replayed(item: pytest.Item, number: int) -> Report:
-    if number < item.stash[_CALLS]:
+    if number < item.stash[NATIVE_CALLS]:
         return Report()
     message = (
         f"the token no longer fits the test: it is for call {number + 1} of deadline_race.native, "
@@ -81,7 +79,7 @@ def _words(argv: Sequence[PathLike]) -> list[str]:
     return [os.fsdecode(w) if isinstance(w, bytes | os.PathLike) else str(w) for w in argv]
 
 
-def _summarize(item: pytest.Item, trials: Trials, searched: bool) -> None:
+def _summarize(item: pytest.Item, trials: NativeSearch, searched: bool) -> None:
     checks, name = checks_for(item), Path(trials.program.argv[0]).name
     checks.count("native runs", trials.runs)
     checks.count("deadlines injected", trials.injected)

@@ -13,20 +13,21 @@ from typing import Any
 import pytest
 
 from pytest_hpcinvariants.findings import InvariantError, is_ignored
+from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.options import misuse
-from pytest_hpcinvariants.plugins.races import REPLAY, token_id
 from pytest_hpcinvariants.plugins.races.async_plugins import AsyncSupport
+from pytest_hpcinvariants.plugins.races.keys import REPLAY, token_id
 from pytest_hpcinvariants.plugins.races.repeater import Repeater
-from pytest_hpcinvariants.races.explorer import Explorer, Outcome, Settings
-from pytest_hpcinvariants.races.judging import Failure
+from pytest_hpcinvariants.races.explorer import Explorer, RaceSettings, SearchOutcome
+from pytest_hpcinvariants.races.judging import ScheduleFailure
 from pytest_hpcinvariants.wording import plural
 
 
 class RacedTest:
     def __init__(self, item: pytest.Function, arguments: dict[str, Any]) -> None:
         try:
-            self._settings = Settings(**arguments)
+            self._settings = RaceSettings(**arguments)
         except ValueError as error:
             misuse(item, f"deadline_race: {error}")
         self._item = item
@@ -39,7 +40,7 @@ class RacedTest:
         if item.config.getoption("setuponly", False):
             yield
             return
-        with self._repeater.only_wider_fixtures():
+        with pytest_private.only_wider_fixtures(item):
             yield
         vars(item)["runtest"] = self._explore
         item.addfinalizer(lambda: vars(item).pop("runtest", None))
@@ -72,7 +73,7 @@ class RacedTest:
     def _is_test_file(self, file: str) -> bool:
         item, path = self._item, Path(file)
         patterns = ["conftest.py", *item.config.getini("python_files")]
-        functions = [item.function, *self._repeater.fixture_functions()]
+        functions = [item.function, *pytest_private.fixture_functions(item)]
         codes = (getattr(inspect.unwrap(function), "__code__", None) for function in functions)
         return (
             path == item.path
@@ -80,7 +81,7 @@ class RacedTest:
             or any(code is not None and code.co_filename == file for code in codes)
         )
 
-    def _summarize(self, outcome: Outcome) -> None:
+    def _summarize(self, outcome: SearchOutcome) -> None:
         checks = checks_for(self._item)
         checks.count("schedules explored", outcome.schedules)
         checks.count("deadlines injected", outcome.injected)
@@ -99,7 +100,7 @@ class RacedTest:
                 checks.note(line)
         self._item.add_report_section("call", "deadline_race", line)
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: ScheduleFailure) -> None:
         if failure.is_ordinary and failure.error is not None:
             # Raised as it is, for `xfail(raises=)`, and so that no ignored rule can hide it.
             self._item.add_report_section("call", "schedule", failure.finding.message)

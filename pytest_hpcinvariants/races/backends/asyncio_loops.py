@@ -16,8 +16,8 @@ from typing import Any
 from pytest_hpcinvariants.races.backends.asyncio_tasks import Future, Task, TaskState
 from pytest_hpcinvariants.races.runtime.deadlines import Deadline
 from pytest_hpcinvariants.races.runtime.patching import Patches
-from pytest_hpcinvariants.races.runtime.record import Halt, Waiting
-from pytest_hpcinvariants.races.runtime.scheduler import Actor, Scheduler, current
+from pytest_hpcinvariants.races.runtime.record import Halt, WaitingThread
+from pytest_hpcinvariants.races.runtime.scheduler import ControlledThread, Scheduler, current
 from pytest_hpcinvariants.races.search.choices import DEADLINE, FREE, SWITCH, Cost
 from pytest_hpcinvariants.units import format_duration
 
@@ -46,13 +46,13 @@ def open_loop() -> asyncio.AbstractEventLoop | None:
     """A loop that the calling thread has already run in this schedule, for a fixture."""
     me = current()
     controls = me.scheduler.attached.values() if me else ()
-    loops = (c.loop for c in controls if isinstance(c, _Control) and c.actor is me)
+    loops = (c.loop for c in controls if isinstance(c, _ControlledLoop) and c.controlled is me)
     return next((loop for loop in loops if not loop.is_closed()), None)
 
 
 class _Timer(asyncio.TimerHandle):
     deadline: Deadline
-    control: _Control
+    control: _ControlledLoop
     #: The task that set it, and the frame of the `wait_for` or `wait` that did so.
     task: TaskState | None
     setter: Any
@@ -66,19 +66,19 @@ class _Timer(asyncio.TimerHandle):
         super().cancel()
 
 
-class _Control:
+class _ControlledLoop:
     """One loop's state in one schedule."""
 
     def __init__(self, scheduler: Scheduler, loop: Any) -> None:
         self.record = scheduler.record
         self.loop = loop
-        self.actor: Actor | None = None
+        self.controlled: ControlledThread | None = None
         self.timers: dict[Deadline, _Timer] = {}
         self.tasks: dict[asyncio.Task[Any], TaskState] = {}
         #: Timers that are due, with the turns that each still sits out.
         self.due: dict[Deadline, int] = {}
         self.tied: set[Deadline] = set()
-        scheduler.onlookers.append(self.who_waits)
+        scheduler.task_listers.append(self.who_waits)
 
     def ready(self) -> object:
         return self.loop._ready or self.loop._stopping or self.due
@@ -86,7 +86,7 @@ class _Control:
     def describe(self) -> str:
         return "runs an event loop that has nothing to do"
 
-    def who_waits(self) -> list[Waiting]:
+    def who_waits(self) -> list[WaitingThread]:
         return [state.waiting() for task, state in self.tasks.items() if not task.done()]
 
     def expire(self, deadlines: list[Deadline]) -> None:
@@ -117,8 +117,8 @@ class _Control:
         others = {d: turns for d, turns in self.due.items() if d not in deadlines}
         self.due = {**others, **dict.fromkeys(prompt, 0), **late}
 
-    def turn(self, me: Actor) -> None:
-        self.actor = me
+    def turn(self, me: ControlledThread) -> None:
+        self.controlled = me
         # The one file that is always there is the loop's own wake-up socket.
         if not self.ready() and len(self.loop._selector.get_map()) > 1:
             reason = "an event loop waits for a real socket or pipe, which is not on our clock"
@@ -143,11 +143,11 @@ class _Control:
         self.loop._ready.append(timer)
 
 
-def _control(me: Actor, loop: Any) -> _Control:
+def _control(me: ControlledThread, loop: Any) -> _ControlledLoop:
     attached = me.scheduler.attached
     if loop not in attached:
-        attached[loop] = _Control(me.scheduler, loop)
-    control: _Control = attached[loop]
+        attached[loop] = _ControlledLoop(me.scheduler, loop)
+    control: _ControlledLoop = attached[loop]
     return control
 
 

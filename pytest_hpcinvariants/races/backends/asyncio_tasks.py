@@ -11,8 +11,8 @@ from types import FrameType
 from typing import Any
 
 from pytest_hpcinvariants.races.runtime.deadlines import Deadline
-from pytest_hpcinvariants.races.runtime.record import Waiting
-from pytest_hpcinvariants.races.runtime.scheduler import Actor, current
+from pytest_hpcinvariants.races.runtime.record import WaitingThread
+from pytest_hpcinvariants.races.runtime.scheduler import ControlledThread, current
 
 
 class _HashedByAge:
@@ -40,7 +40,7 @@ class Future(_HashedByAge, asyncio.Future[Any]):
 
 
 class TaskState:
-    def __init__(self, creator: Actor, task: asyncio.Task[Any]) -> None:
+    def __init__(self, creator: ControlledThread, task: asyncio.Task[Any]) -> None:
         self._record = creator.record
         self._task: Any = task
         self._origin = creator.where().overridden()
@@ -60,19 +60,21 @@ class TaskState:
             self._name = self._record.unique_name(name)
         return self._name
 
-    def waiting(self) -> Waiting:
+    def waiting(self) -> WaitingThread:
         awaited = self._task._fut_waiter
         what = "a future that nothing completes"
         if isinstance(awaited, asyncio.Task):
             what = f"the task {getattr(awaited.get_coro(), '__name__', awaited.get_name())}"
-        return Waiting(f"task {self.name}", self._stack(), f"awaits {what}" if awaited else "runs")
+        return WaitingThread(
+            f"task {self.name}", self._stack(), f"awaits {what}" if awaited else "runs"
+        )
 
     def watch_expiry(self, deadline: Deadline, setter: FrameType) -> None:
         """A timer of this task runs now. Its next step shows if completion came first."""
         self._expired.append((deadline, setter, self._task._fut_waiter))
 
     @contextlib.contextmanager
-    def stepping(self, me: Actor) -> Iterator[None]:
+    def stepping(self, me: ControlledThread) -> Iterator[None]:
         """What the thread does inside the block is this task's doing."""
         task, record = self._task, self._record
         while self._expired:

@@ -15,7 +15,12 @@ from types import CodeType, FrameType
 
 from pytest_hpcinvariants.races.runtime.deadlines import Deadline
 from pytest_hpcinvariants.races.runtime.patching import Swap
-from pytest_hpcinvariants.races.runtime.scheduler import STEPS_A_TICK, TICK, Actor, current
+from pytest_hpcinvariants.races.runtime.scheduler import (
+    STEPS_A_TICK,
+    TICK,
+    ControlledThread,
+    current,
+)
 from pytest_hpcinvariants.units import format_duration
 
 # A real wait ends a little after its deadline, and code relies on it: `while time() <= end`.
@@ -29,12 +34,12 @@ def swaps() -> list[Swap]:
     # The replacements are bound methods, which like built-ins do not bind again in a class.
     result = [Swap(time.sleep, _Sleep().sleep)]
     for name, overshoot in _OVERSHOOT.items():
-        clock = _Clock(getattr(time, name), getattr(time, f"{name}_ns"), overshoot)
+        clock = _TimeFunction(getattr(time, name), getattr(time, f"{name}_ns"), overshoot)
         result += [Swap(clock.real, clock.seconds), Swap(clock.real_ns, clock.nanoseconds)]
     return result
 
 
-class _Clock:
+class _TimeFunction:
     __slots__ = ("_overshoot", "_start", "real", "real_ns")
 
     def __init__(self, real: Callable[[], float], real_ns: Callable[[], int], overshoot: int):
@@ -50,7 +55,7 @@ class _Clock:
         me = current()
         return self.real_ns() if me is None else self._read(me, sys._getframe(1))
 
-    def _read(self, me: Actor, caller: FrameType) -> int:
+    def _read(self, me: ControlledThread, caller: FrameType) -> int:
         clock = me.record.clock
         clock.uses += 1
         me.clock_reads += 1
@@ -63,7 +68,7 @@ class _Clock:
         return now - clock.jumped if clock.jumped and _times_a_guard(me, caller) else now
 
 
-def _times_a_guard(me: Actor, caller: FrameType) -> bool:
+def _times_a_guard(me: ControlledThread, caller: FrameType) -> bool:
     """An injected jump must not use up a guard, nor the test's own `wait_until` loop."""
     if caller.f_code is asyncio.BaseEventLoop.time.__code__ and caller.f_back is not None:
         caller = caller.f_back

@@ -15,8 +15,8 @@ from typing import Any
 
 from pytest_hpcinvariants.races.runtime.deadlines import Deadline
 from pytest_hpcinvariants.races.runtime.patching import Patches, Swap
-from pytest_hpcinvariants.races.runtime.record import Halt, Waiting
-from pytest_hpcinvariants.races.runtime.scheduler import Actor, Waitable, current
+from pytest_hpcinvariants.races.runtime.record import Halt, WaitingThread
+from pytest_hpcinvariants.races.runtime.scheduler import ControlledThread, Waitable, current
 from pytest_hpcinvariants.units import format_duration
 
 # The pure-Python twins of two C types. They are private, but the only ones built on raw locks.
@@ -36,7 +36,7 @@ def swaps() -> list[Swap]:
     return [Swap(threading.Lock, Lock), Swap(queue.SimpleQueue, _PythonSimpleQueue)]
 
 
-def wait(me: Actor, awaited: Waitable, timeout: float | None) -> Deadline | None:
+def wait(me: ControlledThread, awaited: Waitable, timeout: float | None) -> Deadline | None:
     """Block until `awaited` is ready or the time is up. Gives the deadline, if there is one."""
     if timeout is None:
         me.log("waits")
@@ -71,7 +71,7 @@ class _RawLock:
             scheduler.intrusion = Halt(
                 "uncontrolled",
                 "a thread that was started before the test took part in it",
-                [Waiting(name, stack, "uses a lock of the test's")],
+                [WaitingThread(name, stack, "uses a lock of the test's")],
                 "Start it in the test or in a function-scoped fixture.",
             )
 
@@ -115,7 +115,7 @@ class _AnyLock(type):
 
 
 class Lock(_RawLock, metaclass=_AnyLock):
-    _holder: Actor | None = None
+    _holder: ControlledThread | None = None
 
     @classmethod
     def for_any_thread(cls) -> Lock:
@@ -152,7 +152,7 @@ class Lock(_RawLock, metaclass=_AnyLock):
 
     __enter__ = acquire
 
-    def _try(self, me: Actor, blocking: bool, timeout: float) -> bool:
+    def _try(self, me: ControlledThread, blocking: bool, timeout: float) -> bool:
         _thread.allocate_lock().acquire(blocking, timeout)  # Raises for bad arguments.
         me.pause()
         if self._real.locked() and timeout > 0:
@@ -167,7 +167,7 @@ class Lock(_RawLock, metaclass=_AnyLock):
         me = current()
         if me is None:
             self._real.release()
-        elif me.doomed or me.record.halt is not None:
+        elif me.unwinds or me.record.halt is not None:
             with contextlib.suppress(RuntimeError):  # Unwound in a wait, it does not hold it.
                 self._real.release()
         elif (caller := sys._getframe(1)).f_code.co_name in _CONDITION_HELPERS:

@@ -14,7 +14,7 @@ from simpy.events import NORMAL, Condition, Process, Timeout
 
 from pytest_hpcinvariants.races.runtime.origins import Origin
 from pytest_hpcinvariants.races.runtime.patching import Patches
-from pytest_hpcinvariants.races.runtime.scheduler import Actor, current
+from pytest_hpcinvariants.races.runtime.scheduler import ControlledThread, current
 from pytest_hpcinvariants.races.search.choices import DEADLINE, FREE, SWITCH
 
 # (time, priority, serial number, event), as simpy queues them.
@@ -45,7 +45,7 @@ def _step(env: Any) -> None:
 class _Ties:
     """One environment's state in one schedule."""
 
-    def __init__(self, me: Actor, env: Any) -> None:
+    def __init__(self, me: ControlledThread, env: Any) -> None:
         self._record = me.record
         self._env = env
         self._names: dict[Process, str] = {}

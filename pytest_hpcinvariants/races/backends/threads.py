@@ -15,8 +15,8 @@ from typing import Any
 from pytest_hpcinvariants.races.backends import locks
 from pytest_hpcinvariants.races.runtime.patching import Patches
 from pytest_hpcinvariants.races.runtime.scheduler import (
-    Abort,
-    Actor,
+    ControlledThread,
+    ScheduleOver,
     current,
     real_is_alive,
     real_join,
@@ -55,15 +55,15 @@ def _start(thread: threading.Thread) -> None:
     me = current()
     if me is None or thread.ident is not None:
         return _real_start(thread)
-    if me.doomed:
-        raise Abort
+    if me.unwinds:
+        raise ScheduleOver
     scheduler = me.scheduler
-    actor = Actor(scheduler, thread, _name(thread), me.where().overridden())
+    controlled = ControlledThread(scheduler, thread, _name(thread), me.where().overridden())
     daemon = thread.daemon
     # A pool's idle workers are told to stop only when the interpreter exits.
-    actor.must_finish = not daemon and not _called_by_pool()
+    controlled.must_finish = not daemon and not _called_by_pool()
     own_run = vars(thread).get("run")
-    vars(thread)["run"] = functools.partial(_run, actor, thread.run, own_run)
+    vars(thread)["run"] = functools.partial(_run, controlled, thread.run, own_run)
     # A daemon to the interpreter, so that a thread stuck in a system call cannot hang its exit.
     thread.daemon = True
     try:
@@ -72,9 +72,9 @@ def _start(thread: threading.Thread) -> None:
     finally:
         vars(thread)["_daemonic"] = daemon  # The property refuses once the thread runs.
     # As in a plain run, where `start` waits for the new thread, that one goes first.
-    scheduler.actors.insert(0, actor)
-    scheduler.by_thread[id(thread)] = actor
-    me.log("starts", f" {actor.name}")
+    scheduler.threads.insert(0, controlled)
+    scheduler.by_thread[id(thread)] = controlled
+    me.log("starts", f" {controlled.name}")
     scheduler.count_step(_STEPS_TO_START)
     return me.pause(turn="offers")
 
@@ -85,32 +85,32 @@ def _name(thread: threading.Thread) -> str:
     return (default[1] or default[2] or type(thread).__name__) if default else thread.name
 
 
-def _run(actor: Actor, run: Callable[[], None], own_run: object) -> None:
-    del vars(actor.thread)["run"]
+def _run(controlled: ControlledThread, run: Callable[[], None], own_run: object) -> None:
+    del vars(controlled.thread)["run"]
     if own_run is not None:
-        vars(actor.thread)["run"] = own_run
+        vars(controlled.thread)["run"] = own_run
     try:
-        actor.scheduler.enter(actor)
+        controlled.scheduler.enter(controlled)
         run()
-    except (Abort, SystemExit):
+    except (ScheduleOver, SystemExit):
         pass
     except BaseException as error:
-        if not actor.doomed:
-            actor.record.end(error, actor.name, actor.origin)
-            actor.scheduler.shorten()
+        if not controlled.unwinds:
+            controlled.record.end(error, controlled.name, controlled.origin)
+            controlled.scheduler.shorten()
     finally:
-        actor.scheduler.leave(actor)
+        controlled.scheduler.leave(controlled)
 
 
 def _join(thread: threading.Thread, timeout: float | None = None) -> None:
     me = current()
-    actor = me and me.scheduler.by_thread.get(id(thread))
-    if me is None or actor is None or actor is me:
+    controlled = me and me.scheduler.by_thread.get(id(thread))
+    if me is None or controlled is None or controlled is me:
         real_join(thread, timeout)
     elif timeout is not None and timeout <= 0:
         me.pause(turn="yields")
-    elif not actor.finished:
-        locks.wait(me, actor, timeout)
+    elif not controlled.finished:
+        locks.wait(me, controlled, timeout)
 
 
 def _is_alive(thread: threading.Thread) -> bool:
@@ -133,7 +133,7 @@ def _pause_for_user() -> None:
 
 def _set_exception(future: concurrent.futures.Future[Any], exception: BaseException | None) -> None:
     me = current()
-    if me is not None and exception is not None and not me.doomed and _called_by_pool():
+    if me is not None and exception is not None and not me.unwinds and _called_by_pool():
         # The future keeps it for whoever asks, but a timeout has ended a task all the same.
         me.record.end(exception, me.name, me.origin, handled=lambda: True)
     _real_set_exception(future, exception)

@@ -1,4 +1,4 @@
-"""The call sites of the woken waits, from the stacks that the library logs."""
+"""Turns the stacks that the preloaded library logs into the lines of source that waited."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _SOURCE_LINE = re.compile(r"([^?].*):([1-9]\d*)( \(discriminator \d+\))?")
 _ADDR2LINE_SECONDS = 120
 
 
-class Frame(NamedTuple):
+class ReturnAddress(NamedTuple):
     id: int
     offset: int
     module: str
 
 
-class Symbol(NamedTuple):
+class SourceLine(NamedTuple):
     mangled: str = "??"
     function: str = "??"
     file: str = ""
@@ -35,7 +35,7 @@ class Symbol(NamedTuple):
 
 
 @dataclasses.dataclass
-class Site:
+class CallSite:
     """A line that waits. The compiler may have made several copies of it."""
 
     key: int
@@ -46,14 +46,14 @@ class Site:
     woken: int = 0
 
 
-class Sites:
+class CallSites:
     def __init__(self, folder: Path) -> None:
         #: In the order in which they were first woken.
-        self.by_key: dict[int, Site] = {}
+        self.by_key: dict[int, CallSite] = {}
         #: Those whose deadline is too far off to be meant.
         self.endless: set[int] = set()
         self._folder = folder
-        self._symbols: dict[Frame, list[Symbol]] = {}
+        self._symbols: dict[ReturnAddress, list[SourceLine]] = {}
 
     def learn(self, log: Iterable[str]) -> None:
         """Take in the log of a run in which nothing was injected."""
@@ -61,7 +61,9 @@ class Sites:
         for line, times in collections.Counter(log).items():
             kind, *fields = line.split("\t")
             parts = (field.split(" ", 2) for field in fields)
-            if stack := [Frame(int(id, 16), int(at, 16), module) for id, at, module in parts]:
+            if stack := [
+                ReturnAddress(int(id, 16), int(at, 16), module) for id, at, module in parts
+            ]:
                 stacks.append((kind, stack, times))
         self._look_up({frame for _, stack, _ in stacks for frame in stack})
         woken: collections.Counter[int] = collections.Counter()
@@ -77,7 +79,7 @@ class Sites:
             woken[site.key] += times
             site.woken = max(site.woken, woken[site.key])
 
-    def _caller(self, stack: Sequence[Frame]) -> tuple[Frame, Symbol]:
+    def _caller(self, stack: Sequence[ReturnAddress]) -> tuple[ReturnAddress, SourceLine]:
         """The innermost frame outside the C++ library, or the first if there are no symbols."""
         for frame in stack:
             for symbol in self._symbols.get(frame, ()):
@@ -85,9 +87,9 @@ class Sites:
                     _RUNTIME_FUNCTION.match(symbol.mangled) or _RUNTIME_FILE.search(symbol.file)
                 ):
                     return frame, symbol
-        return stack[0], Symbol()
+        return stack[0], SourceLine()
 
-    def _look_up(self, frames: set[Frame]) -> None:
+    def _look_up(self, frames: set[ReturnAddress]) -> None:
         by_module = collections.defaultdict(list)
         for frame in frames - self._symbols.keys():
             if not _RUNTIME_MODULE.search(frame.module):
@@ -95,27 +97,27 @@ class Sites:
         for module, wanted in by_module.items():
             offsets = [frame.offset for frame in wanted]
             symbols = _symbols(self._folder / module, offsets)
-            self._symbols.update({f: symbols.get(f.offset) or [Symbol()] for f in wanted})
+            self._symbols.update({f: symbols.get(f.offset) or [SourceLine()] for f in wanted})
 
 
-def _site(frame: Frame, symbol: Symbol) -> Site:
+def _site(frame: ReturnAddress, symbol: SourceLine) -> CallSite:
     function = "" if symbol.function == "??" else f"in {symbol.function} "
     if symbol.file:
         location = format_location(symbol.file, symbol.line)
         name = f"{Path(symbol.file).name}:{symbol.line} {symbol.mangled}"
-        return Site(_key(name), f"{function}at {location}", location)
+        return CallSite(_key(name), f"{function}at {location}", location)
     name = f"{Path(frame.module).name}+{frame.offset:#x}"
-    return Site(_key(name), f"{function}at {name} (build with -g for its line)", None)
+    return CallSite(_key(name), f"{function}at {name} (build with -g for its line)", None)
 
 
 def _key(name: str) -> int:
     return zlib.crc32(name.encode(errors="backslashreplace"))
 
 
-def _symbols(module: Path, offsets: Sequence[int]) -> dict[int, list[Symbol]]:
+def _symbols(module: Path, offsets: Sequence[int]) -> dict[int, list[SourceLine]]:
     """For each offset its function, and those that this is inlined into."""
     mangled, readable = (_addr2line(module, offsets, *more) for more in ((), ("--demangle",)))
-    symbols: dict[int, list[Symbol]] = {}
+    symbols: dict[int, list[SourceLine]] = {}
     lines = zip(mangled, readable, strict=False)
     for name, function in lines:
         if name.startswith("0x"):
@@ -123,7 +125,7 @@ def _symbols(module: Path, offsets: Sequence[int]) -> dict[int, list[Symbol]]:
         else:
             source = _SOURCE_LINE.fullmatch(next(lines, ("", ""))[0])
             file, line = (source[1], int(source[2])) if source else ("", 0)
-            chain.append(Symbol(name, _without_parameters(function), file, line))
+            chain.append(SourceLine(name, _without_parameters(function), file, line))
     return symbols
 
 

@@ -1,4 +1,4 @@
-"""One run of the program under the preloaded library."""
+"""Runs the program once under the preloaded library, and says how it ended."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from pytest_hpcinvariants.races.native.library import CannotCheck
+from pytest_hpcinvariants.races.native.library import CannotRace
 from pytest_hpcinvariants.units import format_duration
 
 # `struct state` of preload.c.
@@ -44,7 +44,7 @@ class Injection:
 
 
 @dataclasses.dataclass
-class Run:
+class ProgramRun:
     ending: Literal["passed", "exit", "signal", "sanitizer", "hang"]
     #: Completes "the program ...".
     description: str
@@ -55,7 +55,7 @@ class Run:
 
 
 @dataclasses.dataclass
-class Program:
+class NativeProgram:
     argv: list[str]
     cwd: str | os.PathLike[str] | None
     env: Mapping[str, str]
@@ -66,7 +66,7 @@ class Program:
     log_limit: int
     dumps_core: bool = False
 
-    def run(self, injection: Injection) -> Run:
+    def run(self, injection: Injection) -> ProgramRun:
         targets = [*injection.frame_ids, *[0] * _MAX_TARGETS][:_MAX_TARGETS]
         patience = round(injection.patience * 1e9)
         state = (0, patience, os.getpid(), self.log_limit, injection.occurrence, 0, *targets)
@@ -85,14 +85,18 @@ class Program:
         if report := _SANITIZER_REPORT.search(output):
             start = output.rfind("\n", 0, report.start()) + 1
             excerpt = _excerpt(output[start:].splitlines()[:_SHOWN_LINES])
-            return Run("sanitizer", f"reported {report[1] or report[2]}", excerpt, seconds, log)
+            return ProgramRun(
+                "sanitizer", f"reported {report[1] or report[2]}", excerpt, seconds, log
+            )
         excerpt = _excerpt(output.splitlines()[-_SHOWN_LINES:])
         if code is None:
             description = f"hung: it had not ended after {format_duration(self.timeout)}"
-            return Run("hang", description, excerpt, seconds, log)
+            return ProgramRun("hang", description, excerpt, seconds, log)
         if code < 0:
-            return Run("signal", f"died of {_signal_name(-code)}", excerpt, seconds, log)
-        return Run("exit" if code else "passed", f"exited with code {code}", excerpt, seconds, log)
+            return ProgramRun("signal", f"died of {_signal_name(-code)}", excerpt, seconds, log)
+        return ProgramRun(
+            "exit" if code else "passed", f"exited with code {code}", excerpt, seconds, log
+        )
 
     def _start(self, output: int) -> subprocess.Popen[bytes]:
         try:
@@ -106,7 +110,7 @@ class Program:
                 start_new_session=True,
             )
         except OSError as error:
-            raise CannotCheck(f"the program could not be started: {error}") from None
+            raise CannotRace(f"the program could not be started: {error}") from None
 
     def _wait_for(self, process: subprocess.Popen[bytes]) -> int | None:
         import resource  # Not on every platform.

@@ -12,11 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.races.native.call_sites import Site, Sites
-from pytest_hpcinvariants.races.native.library import CannotCheck, library
-from pytest_hpcinvariants.races.native.program import Injection, Program, Run
+from pytest_hpcinvariants.races.native.call_sites import CallSite, CallSites
+from pytest_hpcinvariants.races.native.library import CannotRace, library
+from pytest_hpcinvariants.races.native.program import Injection, NativeProgram, ProgramRun
 from pytest_hpcinvariants.races.search.choices import Plan
-from pytest_hpcinvariants.races.search.tokens import Token
+from pytest_hpcinvariants.races.search.tokens import ReplayToken
 from pytest_hpcinvariants.wording import plural
 
 # Real threads decide whether a wait has to block, so a run may miss it.
@@ -32,7 +32,7 @@ def prepared(
     env: Mapping[str, str],
     timeout: float,
     runs: int,
-) -> Iterator[Program]:
+) -> Iterator[NativeProgram]:
     # LD_PRELOAD cannot quote a space or a colon.
     parent = "/tmp" if _SEPARATORS.search(tempfile.gettempdir()) else None
     with tempfile.TemporaryDirectory(prefix="hpc-race-", dir=parent) as name:
@@ -40,12 +40,12 @@ def prepared(
         link = folder / "deadline-race.so"
         link.symlink_to(library(folder))
         # One line more than can be tried shows that the search is bounded.
-        yield Program(list(argv), cwd, env, timeout, link, folder, log_limit=runs + 1)
+        yield NativeProgram(list(argv), cwd, env, timeout, link, folder, log_limit=runs + 1)
 
 
 @dataclasses.dataclass
-class Trials:
-    program: Program
+class NativeSearch:
+    program: NativeProgram
     strict: bool
     #: The start of the replay token, and which of the test's programs this is.
     test_id: str
@@ -58,7 +58,7 @@ class Trials:
         #: Lines on the waits after which it exited with an error, and on those not tried.
         self.honest_exits: list[str] = []
         self.not_tried: list[str] = []
-        self._sites = Sites(Path(self.program.cwd or ".").absolute())
+        self._sites = CallSites(Path(self.program.cwd or ".").absolute())
         self._patience = 0.0
 
     def search(self, budget: int) -> None:
@@ -83,7 +83,7 @@ class Trials:
             endless = plural(len(self._sites.endless), "call site")
             self.not_tried.append(f"{endless} with a deadline more than 30 days off")
         if not self.injected:
-            raise CannotCheck(f"no deadline could be injected: {'; '.join(self.not_tried)}")
+            raise CannotRace(f"no deadline could be injected: {'; '.join(self.not_tried)}")
 
     def replay(self, key: int, nth: int) -> None:
         self.program.dumps_core = True
@@ -105,29 +105,29 @@ class Trials:
             if until in known or (until is None and known):
                 return
         if until is None and not self._sites.endless:
-            raise CannotCheck(
+            raise CannotRace(
                 f"no timed wait was woken in {_ATTEMPTS} runs of {self._command()}.\n"
                 "One must block in a timed wait on a pthread condition variable, semaphore or "
                 "mutex, and then be signalled.\nWaits on a raw futex (std::future, "
                 "std::counting_semaphore) and those of a static binary are not seen."
             )
 
-    def _learn(self, run: Run) -> None:
+    def _learn(self, run: ProgramRun) -> None:
         """From a run in which nothing was injected."""
         if "loaded" not in run.log:
-            raise CannotCheck(
+            raise CannotRace(
                 f"the library could not be preloaded into {self._command()}, which "
                 f"{run.description}.\nIt is statically linked, setuid, or not built for this "
                 f"machine's glibc: link it dynamically.{_output(run)}"
             )
         if run.ending != "passed":
-            raise CannotCheck(
+            raise CannotRace(
                 f"the program fails by itself, with no deadline injected: {self._command()} "
                 f"{run.description}.{_output(run)}"
             )
         self._sites.learn(run.log)
 
-    def _try(self, site: Site, nth: int) -> bool:
+    def _try(self, site: CallSite, nth: int) -> bool:
         """False if the wait could not be made to lose."""
         run = self._inject(site, nth)
         if run is None:
@@ -144,7 +144,7 @@ class Trials:
     def _harmless(self) -> tuple[str, ...]:
         return ("passed",) if self.strict else ("passed", "exit")
 
-    def _inject(self, site: Site, nth: int) -> Run | None:
+    def _inject(self, site: CallSite, nth: int) -> ProgramRun | None:
         for _ in range(_ATTEMPTS):
             run = self._run(Injection(site.frame_ids, nth, self._patience))
             if "injected" in run.log:
@@ -153,11 +153,11 @@ class Trials:
                 self._learn(run)
         return None
 
-    def _run(self, injection: Injection) -> Run:
+    def _run(self, injection: Injection) -> ProgramRun:
         self.runs += 1
         return self.program.run(injection)
 
-    def _finding(self, site: Site, nth: int, run: Run, again: bool) -> Finding:
+    def _finding(self, site: CallSite, nth: int, run: ProgramRun, again: bool) -> Finding:
         repeated = "It failed again on replay" if again else f"{_REPLAYS} replays did not fail"
         message = (
             f"{Path(self.program.argv[0]).name} {run.description}\n\n"
@@ -167,17 +167,17 @@ class Trials:
         )
         return Finding("deadline-race", message, "error" if again else "warning", (), site.location)
 
-    def _token(self, key: int, nth: int) -> Token:
-        return Token(self.test_id, Plan(((self.number, nth),), key))
+    def _token(self, key: int, nth: int) -> ReplayToken:
+        return ReplayToken(self.test_id, Plan(((self.number, nth),), key))
 
     def _command(self) -> str:
         return shlex.join(self.program.argv)
 
 
-def _name(site: Site, nth: int) -> str:
+def _name(site: CallSite, nth: int) -> str:
     return f"wait {nth} {site.description}"
 
 
-def _output(run: Run) -> str:
+def _output(run: ProgramRun) -> str:
     heading = "The report" if run.ending == "sanitizer" else "Its last output"
     return f"\n\n{heading}:\n{run.output}" if run.output else ""

@@ -1,4 +1,9 @@
-"""The virtual clock of one schedule, and the deadlines that are set on it."""
+"""The virtual clock of one schedule, and the deadlines that are set on it.
+
+Every sleep, timer and timed wait sets a `Deadline`. Time stands still while a thread can run, and
+otherwise goes to the next deadline. A schedule may also *inject* a deadline: the clock jumps to
+it although threads could still run, as if the machine had been slow.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from pytest_hpcinvariants.races.runtime.origins import Origin
-from pytest_hpcinvariants.races.runtime.timeline import MARK, Row
+from pytest_hpcinvariants.races.runtime.timeline import MARK, TimelineRow
 from pytest_hpcinvariants.races.search.choices import DEADLINE, Cost
 from pytest_hpcinvariants.units import format_duration
 
@@ -61,10 +66,10 @@ class Deadline:
             self.injected.completed_first = True
 
 
-class Clock:
+class VirtualClock:
     """Nanoseconds since the schedule began."""
 
-    def __init__(self, rows: list[Row]) -> None:
+    def __init__(self, rows: list[TimelineRow]) -> None:
         self.now = 0
         #: How much of `now` was injected, which guards do not count.
         self.jumped = 0
@@ -148,7 +153,7 @@ class Clock:
         """List a deadline as injected, and mark it on the timeline."""
         self.reached_deadline = True
         self.injected.append(InjectedDeadline(str(origin), who))
-        self._rows.append(Row(who, origin, MARK + event))
+        self._rows.append(TimelineRow(who, origin, MARK + event))
         return self.injected[-1]
 
     def _inject(self, deadline: Deadline) -> None:

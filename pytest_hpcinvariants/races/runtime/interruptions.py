@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from pytest_hpcinvariants.races.runtime.origins import Sources
+from pytest_hpcinvariants.races.runtime.signals import Handler, handling
 
 _SIGNALS = (signal.SIGINT, signal.SIGALRM)
 _PACKAGE = __name__.partition(".")[0] + "."
-
-Handler = Callable[[int, FrameType | None], object]
 
 
 class Interruptions:
@@ -33,8 +32,8 @@ class Interruptions:
             is_main = threading.current_thread() is threading.main_thread()
             for number in _SIGNALS if is_main else ():
                 if callable(handler := signal.getsignal(number)):
-                    stack.callback(signal.signal, number, handler)
-                    signal.signal(number, functools.partial(self._on_signal, handler))
+                    deferring = functools.partial(self._on_signal, handler)
+                    stack.enter_context(handling(number, deferring))
             yield
 
     def raise_pending(self) -> None:

@@ -1,4 +1,7 @@
-"""Whose line is this: the test's, that of the code under test, or plumbing between them?"""
+"""Tells whose line a frame stands at: the test's, that of the code under test, or neither.
+
+That decides whether a timed wait is raced, and which lines a report shows.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Replacing things for a while, wherever they are already bound."""
+"""Replaces functions and classes for the length of a search, and puts them back afterwards.
+
+Code often binds a clock or a lock's type at import, so setting the module's attribute is not
+enough. `swap_everywhere` asks the garbage collector who else refers to the original.
+"""
 
 from __future__ import annotations
 

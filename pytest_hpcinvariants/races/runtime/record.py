@@ -1,4 +1,7 @@
-"""What happened in one schedule."""
+"""Keeps what happened in one schedule: its steps, its exceptions, and why it was halted.
+
+The scheduler and the back ends write the record, and `judging` reads it afterwards.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from types import FrameType
 
-from pytest_hpcinvariants.races.runtime.deadlines import Clock
+from pytest_hpcinvariants.races.runtime.deadlines import VirtualClock
 from pytest_hpcinvariants.races.runtime.origins import Origin, Sources
-from pytest_hpcinvariants.races.runtime.timeline import Row
+from pytest_hpcinvariants.races.runtime.timeline import TimelineRow
 from pytest_hpcinvariants.races.search.choices import Choices, Cost
 
 
 @dataclasses.dataclass
-class Ending:
+class RaisedError:
     """An exception that ended a thread, a task or the test."""
 
     error: BaseException
@@ -28,7 +31,7 @@ class Ending:
 
 
 @dataclasses.dataclass
-class Waiting:
+class WaitingThread:
     """Where a thread or task stood when the schedule was halted."""
 
     who: str
@@ -42,19 +45,19 @@ class Halt:
 
     rule: str
     reason: str
-    waiting: Sequence[Waiting] = ()
+    waiting: Sequence[WaitingThread] = ()
     advice: str = ""
 
 
-class Record:
+class ScheduleRecord:
     """Closed at a halt: the unwinding that follows is no part of the schedule."""
 
     def __init__(self, choices: Choices, sources: Sources) -> None:
         self.choices = choices
         self.sources = sources
-        self.rows: list[Row] = []
-        self.clock = Clock(self.rows)
-        self.endings: list[Ending] = []
+        self.rows: list[TimelineRow] = []
+        self.clock = VirtualClock(self.rows)
+        self.errors: list[RaisedError] = []
         self.halt: Halt | None = None
         self.rows_at_halt = 0
         self.steps = 0.0
@@ -65,7 +68,7 @@ class Record:
     def log(self, who: str, origin: Origin, action: str, detail: str = "") -> None:
         """Add a step. Names, lines and `detail` may change without making it another step."""
         if self.halt is None:
-            self.rows.append(Row(who, origin, action + detail))
+            self.rows.append(TimelineRow(who, origin, action + detail))
             self.choices.note(origin.function + action)
 
     def choose(self, costs: Sequence[Cost]) -> int:
@@ -78,13 +81,13 @@ class Record:
     ) -> None:
         if self.halt is None:
             # Raised again by whoever awaited the task, it still belongs to the task.
-            if earlier := [ending for ending in self.endings if ending.error is error]:
+            if earlier := [raised for raised in self.errors if raised.error is error]:
                 who = earlier[0].who
             else:
                 action = f"raises {type(error).__name__}"
                 self.log(who, self.sources.of_error(error) or origin, action)
             injected = bool(self.clock.injected)
-            self.endings.append(Ending(error, who, origin, injected, len(self.rows), handled))
+            self.errors.append(RaisedError(error, who, origin, injected, len(self.rows), handled))
 
     def close(self, halt: Halt) -> None:
         if self.halt is None:

@@ -1,4 +1,9 @@
-"""Real threads, of which only the one that holds the baton runs."""
+"""Lets real threads run one at a time, in the order that the schedule chooses.
+
+Each controlled thread sleeps on a lock of its own, its *baton*, unless it is its turn. Wherever
+it might block or be overtaken it calls `pause`, a *scheduling point*. There the scheduler picks
+who goes on, or makes a deadline expire. When nobody can go on, the virtual clock moves.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from typing import Any, Literal, NoReturn, Protocol
 
 from pytest_hpcinvariants.races.runtime.deadlines import Deadline
 from pytest_hpcinvariants.races.runtime.origins import Origin
-from pytest_hpcinvariants.races.runtime.record import Halt, Record, Waiting
+from pytest_hpcinvariants.races.runtime.record import Halt, ScheduleRecord, WaitingThread
 from pytest_hpcinvariants.races.runtime.timeline import LOCKING
 from pytest_hpcinvariants.races.search.choices import FREE, PREEMPTION, SWITCH
 
@@ -36,11 +41,11 @@ real_is_alive = threading.Thread.is_alive
 # Empty unless an import is under way, which spares us a walk of the stack at each step.
 _import_locks: dict[str, object] = getattr(importlib._bootstrap, "_module_locks", {})
 
-_actors: dict[int, Actor] = {}
-os.register_at_fork(after_in_child=_actors.clear)
+_controlled: dict[int, ControlledThread] = {}
+os.register_at_fork(after_in_child=_controlled.clear)
 
 
-class Abort(BaseException):
+class ScheduleOver(BaseException):
     """Unwinds a thread when its schedule is over."""
 
 
@@ -51,12 +56,12 @@ class Waitable(Protocol):
         """Completes "thread X ...", as in "waits for a lock"."""
 
 
-def current() -> Actor | None:
+def current() -> ControlledThread | None:
     """The calling thread, if a scheduler controls it."""
-    return _actors.get(_thread.get_ident())
+    return _controlled.get(_thread.get_ident())
 
 
-class Actor:
+class ControlledThread:
     """A thread under control."""
 
     def __init__(
@@ -74,11 +79,11 @@ class Actor:
         #: Whether the schedule waits for it after the test has returned.
         self.must_finish = False
         self.finished = False
-        self.doomed = False
+        self.unwinds = False
         self.clock_reads = 0
         self.baton = _thread.allocate_lock()
         self.baton.acquire()
-        self._steps_while_doomed = 0
+        self._steps_while_unwinding = 0
 
     def ready(self) -> bool:
         return self.finished
@@ -99,7 +104,7 @@ class Actor:
 
     def pause(self, awaited: Waitable | None = None, turn: Turn = "keeps") -> None:
         """A scheduling point. Returns once this thread is picked and `awaited` is ready."""
-        if self.doomed:
+        if self.unwinds:
             self._unwind(blocked=awaited is not None and not awaited.ready())
         # An import happens in the first schedule only, and under a lock that is not ours.
         elif not (_import_locks and (awaited is None or awaited.ready()) and self._is_importing()):
@@ -136,26 +141,28 @@ class Actor:
         return any(frame.f_code.co_name == "_find_and_load" for frame, _ in stack)
 
     def _unwind(self, blocked: bool) -> None:
-        self._steps_while_doomed += 1
-        if self._steps_while_doomed > 2 * STEPS_A_TICK:
+        self._steps_while_unwinding += 1
+        if self._steps_while_unwinding > 2 * STEPS_A_TICK:
             self.baton.acquire()  # It catches everything. Asleep for good, it does least harm.
-        if blocked or self._steps_while_doomed > STEPS_A_TICK:
-            raise Abort
+        if blocked or self._steps_while_unwinding > STEPS_A_TICK:
+            raise ScheduleOver
 
 
 class Scheduler:
     """Runs one schedule. The thread that makes it becomes `main`."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: ScheduleRecord) -> None:
         self.record = record
-        self.main = self.running = Actor(self, threading.current_thread(), "test", Origin())
+        self.main = self.running = ControlledThread(
+            self, threading.current_thread(), "test", Origin()
+        )
         #: Those that have not finished, in the order in which they get their turns.
-        self.actors = [self.main]
-        self.by_thread: dict[int, Actor] = {}
+        self.threads = [self.main]
+        self.by_thread: dict[int, ControlledThread] = {}
         #: State of the asyncio and simpy back ends, by the loop, task or environment it is for.
         self.attached: dict[Any, Any] = {}
         #: Sources of further lines for the report of a halt, such as an event loop's tasks.
-        self.onlookers: list[Callable[[], list[Waiting]]] = []
+        self.task_listers: list[Callable[[], list[WaitingThread]]] = []
         #: An exception that is no fault of the schedule, such as Ctrl-C or a skip.
         self.interruption: BaseException | None = None
         #: Threads from before the schedule, by their ids, and a use of our locks by one of them.
@@ -166,38 +173,38 @@ class Scheduler:
         self.unwinding = False
         self._step_limit: float = MAX_STEPS
         self._busy_steps = 0
-        self._leaving: Actor | None = None
+        self._leaving: ControlledThread | None = None
         self._must_abort = False
 
-    def enter(self, actor: Actor) -> None:
+    def enter(self, controlled: ControlledThread) -> None:
         """Put the calling thread under control, and wait for its first turn."""
-        _actors[_thread.get_ident()] = actor
-        self._park(actor)
+        _controlled[_thread.get_ident()] = controlled
+        self._park(controlled)
 
-    def leave(self, actor: Actor) -> None:
+    def leave(self, controlled: ControlledThread) -> None:
         """The calling thread ends."""
-        actor.finished = True
-        _actors.pop(_thread.get_ident(), None)
-        if not actor.doomed and actor is not self.main:
-            self.actors.remove(actor)
-            self._leaving = actor
-            self._hand_to(self._pick(actor, "yields"))
+        controlled.finished = True
+        _controlled.pop(_thread.get_ident(), None)
+        if not controlled.unwinds and controlled is not self.main:
+            self.threads.remove(controlled)
+            self._leaving = controlled
+            self._hand_to(self._pick(controlled, "yields"))
 
     @contextlib.contextmanager
     def released(self) -> Iterator[None]:
         """Let the calling thread use real locks and real time."""
-        actor = _actors.pop(_thread.get_ident())
+        controlled = _controlled.pop(_thread.get_ident())
         try:
             yield
         finally:
-            _actors[_thread.get_ident()] = actor
+            _controlled[_thread.get_ident()] = controlled
 
-    def switch(self, me: Actor, turn: Turn) -> None:
+    def switch(self, me: ControlledThread, turn: Turn) -> None:
         self.count_step(1)
         chosen = self._pick(me, turn)
         if chosen is not me:
-            self.actors.remove(me)
-            self.actors.append(me)
+            self.threads.remove(me)
+            self.threads.append(me)
             self._hand_to(chosen)
         self._park(me)
 
@@ -223,7 +230,7 @@ class Scheduler:
         self.request_halt(halt)
         self._hand_to(self.main)
         self._park(me)
-        raise Abort
+        raise ScheduleOver
 
     def request_halt(self, halt: Halt) -> None:
         """Have `main` unwind all threads when it next runs. It can then clean up, on schedule."""
@@ -240,38 +247,44 @@ class Scheduler:
 
     def abandon_running_thread(self) -> None:
         """Take the baton from a thread that will not pass it on."""
-        self.running.doomed = True
+        self.running.unwinds = True
         self._hand_to(self.main)
 
-    def who_waits(self) -> list[Waiting]:
+    def who_waits(self) -> list[WaitingThread]:
         waiting = [
-            Waiting(
-                actor.name,
-                self.record.sources.stack(actor.frame()),
-                "runs" if actor.awaited is None or actor.can_run() else actor.awaited.describe(),
+            WaitingThread(
+                controlled.name,
+                self.record.sources.stack(controlled.frame()),
+                "runs"
+                if controlled.awaited is None or controlled.can_run()
+                else controlled.awaited.describe(),
             )
-            for actor in sorted(self.actors, key=lambda actor: actor.number)
+            for controlled in sorted(self.threads, key=lambda controlled: controlled.number)
         ]
-        return waiting + [line for onlooker in self.onlookers for line in onlooker()]
+        return waiting + [line for lister in self.task_listers for line in lister()]
 
     def wait_for_threads(self) -> None:
         """Wait for those that are not daemons, as the interpreter does before it exits."""
-        while actor := next((actor for actor in self.actors if actor.must_finish), None):
-            self.main.pause(actor)
+        while controlled := next(
+            (controlled for controlled in self.threads if controlled.must_finish), None
+        ):
+            self.main.pause(controlled)
 
-    def report_leftover(self, actor: Actor) -> None:
+    def report_leftover(self, controlled: ControlledThread) -> None:
         """Own up to a thread that could not be unwound."""
-        advice = f"{actor.name} could not be stopped, and is left behind as a daemon."
+        advice = f"{controlled.name} could not be stopped, and is left behind as a daemon."
         if self.record.halt is not None and self.record.halt.rule == "uncontrolled":
             self.record.halt.advice += f"\n{advice}"
         else:
-            waiting = Waiting(actor.name, self.record.sources.stack(actor.frame()), "goes on")
+            waiting = WaitingThread(
+                controlled.name, self.record.sources.stack(controlled.frame()), "goes on"
+            )
             advice += " A bare `except:` in its loop would do that: catch Exception."
             self.intrusion = Halt("uncontrolled", "a thread outlives the test", [waiting], advice)
 
     def unwind_others(self) -> None:
         """End every thread but `main`, one at a time."""
-        others, self.actors = [a for a in self.actors if a is not self.main], [self.main]
+        others, self.threads = [a for a in self.threads if a is not self.main], [self.main]
         if not others:
             return
         # A thread pool logs whatever ends a worker.
@@ -280,16 +293,16 @@ class Scheduler:
         self.unwinding = True
         try:
             # Last, one that is stuck on a real lock: the others let go of it as they unwind.
-            for actor in sorted(others, key=lambda actor: actor.doomed):
-                actor.doomed = True
+            for controlled in sorted(others, key=lambda controlled: controlled.unwinds):
+                controlled.unwinds = True
                 with contextlib.suppress(RuntimeError):
-                    actor.baton.release()
-                real_join(actor.thread, _UNWIND_SECONDS)
+                    controlled.baton.release()
+                real_join(controlled.thread, _UNWIND_SECONDS)
         finally:
             self.unwinding = False
             logging.disable(disabled)
 
-    def _pick(self, me: Actor, turn: Turn) -> Actor:
+    def _pick(self, me: ControlledThread, turn: Turn) -> ControlledThread:
         record, clock = self.record, self.record.clock
         self._busy_steps = self._busy_steps + 1 if not me.finished and me.can_run() else 0
         if self._busy_steps and self._busy_steps % _STEPS_A_TURN == 0:
@@ -297,7 +310,7 @@ class Scheduler:
             if self._busy_steps > STEPS_A_TICK and self._busy_steps % STEPS_A_TICK == 0:
                 clock.pass_busy_time(TICK)
         while True:
-            runnable = [actor for actor in self.actors if actor.can_run()]
+            runnable = [controlled for controlled in self.threads if controlled.can_run()]
             if not runnable:
                 if clock.pass_idle_time():
                     continue
@@ -314,24 +327,24 @@ class Scheduler:
                 return runnable[option]
             clock.inject(deadlines[option - len(runnable)])
 
-    def _hand_to(self, actor: Actor) -> None:
-        if actor is not self.running:
-            self.record.choices.note(str(actor.number))
-            self.running = actor
+    def _hand_to(self, controlled: ControlledThread) -> None:
+        if controlled is not self.running:
+            self.record.choices.note(str(controlled.number))
+            self.running = controlled
             # Already released if the thread saw that it was its turn before it went to sleep.
             with contextlib.suppress(RuntimeError):
-                actor.baton.release()
+                controlled.baton.release()
 
-    def _park(self, me: Actor) -> None:
+    def _park(self, me: ControlledThread) -> None:
         try:
-            while self.running is not me and not me.doomed:
+            while self.running is not me and not me.unwinds:
                 me.baton.acquire()
         except BaseException as error:
             if me is self.main:
                 self.interrupt(error)
             raise
-        if me.doomed:
-            raise Abort
+        if me.unwinds:
+            raise ScheduleOver
         if self._leaving is not None:
             # So that `is_alive` and `threading.enumerate` agree with the schedule.
             leaving, self._leaving = self._leaving, None
@@ -339,4 +352,4 @@ class Scheduler:
         if self._must_abort and me is self.main:
             self._must_abort = False
             self.unwind_others()
-            raise Abort
+            raise ScheduleOver

@@ -1,4 +1,4 @@
-"""What each thread or task did, and that drawn as a table."""
+"""Draws the steps of a schedule as a table, with a column for each thread, task or rank."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SOURCE_WIDTH = 60
 _TABLE_WIDTH = 60
 
 
-class Row(NamedTuple):
+class TimelineRow(NamedTuple):
     who: str
     origin: Origin
     action: str
@@ -35,7 +35,7 @@ class Row(NamedTuple):
         return "  ".join(filter(None, [place, source, f"# {self.action}"]))
 
 
-def draw(rows: Sequence[Row]) -> str:
+def draw(rows: Sequence[TimelineRow]) -> str:
     """A column for each thread or task: the last rows, and those around each marked one."""
     rows = _merged(rows)
     shown = set(range(max(0, len(rows) - _LAST_ROWS), len(rows)))
@@ -53,7 +53,7 @@ def draw(rows: Sequence[Row]) -> str:
     return "\n".join(f"  {line}" for line in lines)
 
 
-def _merged(rows: Sequence[Row]) -> list[Row]:
+def _merged(rows: Sequence[TimelineRow]) -> list[TimelineRow]:
     """One row for all that a thread does on one line, such as the locking inside `put()`."""
     merged = []
     for _, group in itertools.groupby(rows, lambda r: (r.who, r.origin[:2], MARK in r.action)):

@@ -1,4 +1,8 @@
-"""Ends a schedule whose running thread no longer comes back to the scheduler."""
+"""Ends a schedule whose running thread no longer comes back to the scheduler.
+
+Such a thread waits for something real or spins, and would hang the run. A thread outside the
+schedule looks four times a second, and halts the schedule as `uncontrolled`.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +14,9 @@ import threading
 import time
 from collections.abc import Iterator
 
-from pytest_hpcinvariants.races.runtime.record import Halt, Waiting
-from pytest_hpcinvariants.races.runtime.scheduler import Abort, Scheduler
+from pytest_hpcinvariants.races.runtime.record import Halt, WaitingThread
+from pytest_hpcinvariants.races.runtime.scheduler import ScheduleOver, Scheduler
+from pytest_hpcinvariants.races.runtime.signals import handling
 
 # Time is counted in ticks, so that a suspended process does not seem stuck when it goes on.
 _TICK = 0.25
@@ -20,8 +25,8 @@ _BUSY_SECONDS = 15
 # A tick with fewer steps made no progress, and one with a smaller share of work was slept.
 _FEW_STEPS = 10
 _LITTLE_WORK = 0.02
-# Ignored by default, so one that arrives late does no harm.
-_SIGNAL = signal.SIGURG
+# Where there is one, a signal with no meaning of its own. The rank runner has a use for SIGURG.
+_SIGNAL = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else signal.SIGURG
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle")
 
 
@@ -38,8 +43,7 @@ class Watchdog:
         stop.acquire()
         with contextlib.ExitStack() as stack:
             if self._can_signal:
-                before = signal.signal(_SIGNAL, self._on_signal)
-                stack.callback(signal.signal, _SIGNAL, before or signal.SIG_DFL)
+                stack.enter_context(handling(_SIGNAL, self._on_signal))
             # A raw thread, which a test that counts `threading.enumerate()` does not see.
             done = _thread.allocate_lock()
             done.acquire()
@@ -91,7 +95,7 @@ class Watchdog:
                 "variable, put time.sleep(0) in the loop."
             )
         stack = scheduler.record.sources.stack(stuck.frame())
-        waiting = [Waiting(stuck.name, stack, "is stuck")]
+        waiting = [WaitingThread(stuck.name, stack, "is stuck")]
         others = [line for line in scheduler.who_waits() if line.who != stuck.name]
         scheduler.request_halt(Halt("uncontrolled", reason, waiting + others, advice))
         assert stuck.thread.ident is not None
@@ -101,14 +105,14 @@ class Watchdog:
             signal.pthread_kill(stuck.thread.ident, _SIGNAL)
             return
         ident = ctypes.c_ulong(stuck.thread.ident)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Abort))
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(ScheduleOver))
         if stuck is not scheduler.main:
             scheduler.abandon_running_thread()
 
     def _on_signal(self, *_: object) -> None:
         scheduler, self._signalled = self._signalled, None
         if scheduler is not None and scheduler is self.scheduler:
-            raise Abort
+            raise ScheduleOver
 
 
 def _is_debugged(scheduler: Scheduler) -> bool:

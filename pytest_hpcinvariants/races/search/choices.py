@@ -1,4 +1,9 @@
-"""Which schedule to run next. Threads, asyncio and simpy all ask `Choices.choose`."""
+"""Chooses the next schedule to run.
+
+Wherever a run could go several ways, it asks `Choices.choose`. Always taking the first option
+gives the *plain* schedule, and any other is a *departure*, which has a `Cost`. A `Plan` lists a
+schedule's departures. After each run, `ScheduleSearch` queues the plans that depart once more.
+"""
 
 from __future__ import annotations
 
@@ -97,7 +102,7 @@ class Choices:
 
 
 class _RandomChoices(Choices):
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: ScheduleSearch) -> None:
         super().__init__(Plan())
         self._search = search
 
@@ -110,7 +115,7 @@ class _RandomChoices(Choices):
 
 
 @dataclasses.dataclass
-class Search:
+class ScheduleSearch:
     """Every schedule within the bounds, the fewest departures first; at random if too many."""
 
     budget: int

@@ -1,4 +1,4 @@
-"""Replay tokens: which test, and which of its schedules or injections."""
+"""Spells a test and one of its schedules as a word that `--hpc-replay` takes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pytest_hpcinvariants.races.search.choices import Plan
 _TOKEN = re.compile(r"([0-9a-f]{8})-([0-9a-f]{1,8}(?:-\d{1,9}\.\d{1,9})*)")
 
 
-class Token(NamedTuple):
+class ReplayToken(NamedTuple):
     test: str
     plan: Plan
 
@@ -22,7 +22,7 @@ class Token(NamedTuple):
         return f"Replay it with: --hpc-replay={self}"
 
     @classmethod
-    def parse(cls, text: str) -> Token:
+    def parse(cls, text: str) -> ReplayToken:
         match = _TOKEN.fullmatch(text.strip())
         if match is None:
             raise ValueError(

@@ -9,9 +9,9 @@ from pytest_hpcinvariants.races.search.choices import (
     SWITCH,
     Choices,
     Plan,
-    Search,
+    ScheduleSearch,
 )
-from pytest_hpcinvariants.races.search.tokens import Token
+from pytest_hpcinvariants.races.search.tokens import ReplayToken
 
 
 def walk(search, length, costs=(FREE, PREEMPTION, DEADLINE), place=lambda step: step):
@@ -27,7 +27,7 @@ def walk(search, length, costs=(FREE, PREEMPTION, DEADLINE), place=lambda step: 
 
 @pytest.mark.parametrize(("preemptions", "deadlines"), [(0, 0), (2, 0), (1, 2), (2, 2)])
 def test_each_schedule_within_the_bounds_runs_once_and_the_simplest_first(preemptions, deadlines):
-    search = Search(1000, preemptions, deadlines, seed=0)
+    search = ScheduleSearch(1000, preemptions, deadlines, seed=0)
     runs = walk(search, 5)
     every = itertools.product(range(3), repeat=5)
     assert sorted(runs) == [
@@ -39,15 +39,15 @@ def test_each_schedule_within_the_bounds_runs_once_and_the_simplest_first(preemp
 
 
 def test_a_budget_that_just_suffices_exhausts_and_one_less_does_not():
-    needed = len(walk(Search(1000, 2, 2, 0), 4))
+    needed = len(walk(ScheduleSearch(1000, 2, 2, 0), 4))
     for budget in (needed, needed - 1):
-        search = Search(budget, 2, 2, 0)
+        search = ScheduleSearch(budget, 2, 2, 0)
         assert len(walk(search, 4)) == budget
         assert search.exhausted == (budget == needed)
 
 
 def test_a_short_budget_ends_with_seeded_random_schedules_within_the_bounds():
-    first, same, other = (walk(Search(90, 2, 1, seed), 40) for seed in (1, 1, 2))
+    first, same, other = (walk(ScheduleSearch(90, 2, 1, seed), 40) for seed in (1, 1, 2))
     assert first == same
     assert first[:60] == other[:60]
     assert first[60:] != other[60:]
@@ -56,12 +56,12 @@ def test_a_short_budget_ends_with_seeded_random_schedules_within_the_bounds():
 
 
 def test_free_switches_do_not_crowd_out_deadlines():
-    runs = walk(Search(90, 2, 2, 0), 20, costs=(FREE, SWITCH, DEADLINE))
+    runs = walk(ScheduleSearch(90, 2, 2, 0), 20, costs=(FREE, SWITCH, DEADLINE))
     assert all(any(run[step] == 2 for run in runs[:60]) for step in range(20))
 
 
 def test_a_polling_loop_does_not_crowd_out_what_follows_it():
-    runs = walk(Search(30, 2, 2, 0), 500, place=lambda step: step == 499)
+    runs = walk(ScheduleSearch(30, 2, 2, 0), 500, place=lambda step: step == 499)
     assert any(run[-1] for run in runs[:10])
 
 
@@ -80,11 +80,11 @@ def test_a_plan_is_not_followed_after_other_steps_or_if_the_run_ends_early():
 
 
 def test_a_token_survives_printing():
-    token = Token("0badcafe", Plan(((3, 1), (12, 2)), 0xABC))
-    assert Token.parse(f" {token}\n") == token
+    token = ReplayToken("0badcafe", Plan(((3, 1), (12, 2)), 0xABC))
+    assert ReplayToken.parse(f" {token}\n") == token
 
 
 @pytest.mark.parametrize("text", ["", "0badcafe", "0badcafe-abc-3", "0badcafe-abc-3.-1", "TOKEN"])
 def test_a_damaged_token_is_refused(text):
     with pytest.raises(ValueError, match="not a replay token"):
-        Token.parse(text)
+        ReplayToken.parse(text)

@@ -1,0 +1,22 @@
+"""What the race plugin keeps in pytest's stashes, and the name by which a token knows a test."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_hpcinvariants.races.search.tokens import ReplayToken
+
+#: On the config: the token of `--hpc-replay`, if one was given.
+REPLAY: pytest.StashKey[ReplayToken | None] = pytest.StashKey()
+#: On a test: how often it has called `deadline_race.native`, so that a token can name one call.
+NATIVE_CALLS = pytest.StashKey[int]()
+
+
+def token_id(item: pytest.Item) -> str:
+    """The start of the test's replay tokens. Not from the node id, which xdist may add to."""
+    from pytest_hpcinvariants.races.search.tokens import short_id
+
+    return short_id(f"{item.nodeid.partition('::')[0]}::{item.location[2]}")
