@@ -1,0 +1,220 @@
+"""The events that listeners get: one class for each kind of MPI call.
+
+An event has the call's arguments as attributes, under mpi4py's names and with mpi4py's defaults
+filled in. The pickle methods use the names of their buffer twins, so `obj` is `buf`. Values are
+as the user gave them: mpi4py has not checked them yet, and may be about to refuse them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from mpi4py import MPI
+
+Form = Literal["blocking", "nonblocking", "persistent"]
+Handler = Callable[[Any], Any]
+
+
+@dataclasses.dataclass(eq=False)
+class Method:
+    """One method of mpi4py, such as `calls.method(MPI.Comm, "isend")`."""
+
+    cls: type
+    name: str
+    event: type[Call]
+    #: The name of the blocking buffer form: "Ssend" for `Issend`, `ssend` and `Ssend_init`.
+    family: str
+    form: Form
+    is_pickled: bool
+    #: The event's attribute for each parameter, beginning with the object or class itself.
+    fields: tuple[str, ...]
+    #: mpi4py's own function. Calling it makes no event.
+    real: Callable[..., Any]
+
+
+class Call:
+    """A call that the user's code is making. Methods of no other kind give this class itself."""
+
+    method: Method
+    #: The values of `method.fields`.
+    args: tuple[Any, ...]
+    #: The user's Python line. A compiled program has none, and then the path is empty.
+    path: str
+    line: int
+    #: If the caller is compiled code: its library or executable, and the call's offset in that.
+    compiled: tuple[str, int] | None = None
+    #: The handlers that have yet to see the call, and what then makes it.
+    later_handlers: tuple[Handler, ...]
+    real: Callable[..., Any]
+
+    def proceed(self, **changed: Any) -> Any:
+        """Pass the call on and give its result, as in `call.proceed(status=MPI.Status())`."""
+        args = self.args
+        if changed:
+            args = tuple(map(changed.get, self.method.fields, args))
+        if not self.later_handlers:
+            return self.real(*args)
+        later = type(self)()
+        vars(later).update(vars(self), **changed, args=args, later_handlers=self.later_handlers[1:])
+        return self.later_handlers[0](later)
+
+
+class SendCall(Call):
+    """`Send`, `Ssend`, `Bsend` and `Rsend` in all their forms. `method.family` tells which."""
+
+    comm: MPI.Comm
+    buf: Any
+    dest: int
+    tag: int
+
+
+class ReceiveCall(Call):
+    """`Recv` in all its forms."""
+
+    comm: MPI.Comm
+    buf: Any
+    source: int
+    tag: int
+    status: MPI.Status | None = None
+
+
+class SendReceiveCall(Call):
+    """`Sendrecv` and `Sendrecv_replace` in all their forms."""
+
+    comm: MPI.Comm
+    sendbuf: Any
+    dest: int
+    sendtag: int
+    source: int
+    recvtag: int
+    status: MPI.Status | None = None
+
+    @functools.cached_property
+    def recvbuf(self) -> Any:
+        """`Sendrecv_replace` has one buffer for both."""
+        return self.sendbuf
+
+
+class ProbeCall(Call):
+    """`Probe` and `Mprobe` in all their forms. `Message.Probe` is of the family "Mprobe"."""
+
+    comm: MPI.Comm
+    source: int
+    tag: int
+    status: MPI.Status | None
+
+
+class MatchedReceiveCall(Call):
+    """`Message.Recv` in all its forms."""
+
+    message: MPI.Message
+    buf: Any = None
+    status: MPI.Status | None = None
+
+
+class CompletionCall(Call):
+    """The families "Wait", "Test" and "Get_status", for one request or for any, some or all."""
+
+    request: MPI.Request
+    #: A list of them in the calls for some and for all.
+    status: Any
+
+    @functools.cached_property
+    def requests(self) -> Sequence[MPI.Request]:
+        return [self.request]
+
+    @property
+    def which(self) -> str:
+        """It is "any", "some" or "all", or empty in the call for one request."""
+        return self.method.name[len(self.method.family) :].lstrip("_")
+
+    def completed(self, result: Any) -> Sequence[int]:
+        """The indices in `requests` of those that `result`, which the call gave, calls complete."""
+        first, which = result[0] if isinstance(result, tuple) else result, self.which
+        if which == "any":
+            return () if first == MPI.UNDEFINED else (first,)
+        if which == "some":
+            return first or ()
+        return range(len(self.requests)) if self.method.family == "Wait" or first else ()
+
+
+class StartCall(Call):
+    """`Start` and `Startall`, of persistent requests."""
+
+    request: MPI.Prequest
+
+    @functools.cached_property
+    def requests(self) -> Sequence[MPI.Prequest]:
+        return [self.request]
+
+
+class RequestCall(Call):
+    """`Cancel` and `Free` of a request."""
+
+    request: MPI.Request
+
+
+class CollectiveCall(Call):
+    """A collective that moves data, or a barrier, in any form. What it does not have is None."""
+
+    comm: MPI.Comm
+    sendbuf: Any = None
+    recvcounts: Any = None
+    root: int | None = None
+    op: Any = None
+
+    @functools.cached_property
+    def recvbuf(self) -> Any:
+        """`Bcast` has one buffer for both."""
+        return self.sendbuf if self.method.family == "Bcast" else None
+
+
+class NewCommCall(Call):
+    """A call that makes a communicator, such as `Split`. `Idup` gives it with a request."""
+
+    #: None in `Create_from_group` and `Create_from_groups`.
+    comm: MPI.Comm | None = None
+
+
+class OneSidedCall(Call):
+    """`Put`, `Get` and the atomic calls. Those that give a request, as `Rput`, are nonblocking."""
+
+    win: MPI.Win
+    origin: Any
+    result: Any = None
+    compare: Any = None
+    target_rank: int
+    #: A displacement, alone or with a count and a datatype.
+    target: Any
+    op: MPI.Op | None = None
+
+
+class WindowCall(Call):
+    """Making, synchronizing or freeing a window. Each has those of these that mpi4py gives it."""
+
+    win: MPI.Win
+    comm: MPI.Comm
+    memory: Any = None
+    group: MPI.Group
+    rank: int | None = None
+    lock_type: int = MPI.LOCK_SHARED
+    assertion: int = 0
+
+
+class FileAccessCall(Call):
+    """A read or a write of an `MPI.File`, or either half of a split collective one."""
+
+    file: MPI.File
+    offset: int | None = None
+    buf: Any
+    status: MPI.Status | None = None
+
+
+class FileCall(Call):
+    """Opening, arranging, syncing or closing a file. `Open` has `comm` in place of `file`."""
+
+    file: MPI.File
+    comm: MPI.Comm

@@ -1,0 +1,210 @@
+"""Replaces the methods that are listened to, and turns each call of them into an event."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import mpi4py
+
+from pytest_hpcinvariants import interpose
+from pytest_hpcinvariants.calls.events import Call, Handler, Method
+from pytest_hpcinvariants.calls.methods import methods_giving, parameters
+from pytest_hpcinvariants.frames import is_our_file, is_stdlib_file
+
+_MPI4PY_FOLDER = mpi4py.__file__.rpartition(os.sep)[0] + os.sep
+_REQUIRED = object()
+
+
+class Layer(enum.IntEnum):
+    """The order in which listeners see a call."""
+
+    #: Sees each call as the user made it, and always proceeds.
+    OBSERVE = 0
+    #: May refuse a call, or make it in another way.
+    CHECK = 1
+    #: Stands in for MPI.
+    REPLACE = 2
+
+
+class _ThreadState(threading.local):
+    is_unobserved = False
+
+
+_thread = _ThreadState()
+_listeners: list[Subscription] = []
+_handlers: dict[Method, tuple[Handler, ...]] = {}
+_originals: dict[Method, object] = {}
+_reference_counts: dict[Method, int] = {}
+
+
+class Subscription:
+    """What `listen` gives. It listens until `stop()`, or until its `with` block ends."""
+
+    def __init__(self, handlers: Mapping[Method, Handler], layer: Layer) -> None:
+        self.handlers, self.layer = handlers, layer
+
+    def stop(self) -> None:
+        """Put back the methods that nobody else listens to. A second call does nothing."""
+        if self in _listeners:
+            _listeners.remove(self)
+            _update(self)
+
+    def __enter__(self) -> Subscription:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+
+def listen(
+    handlers: Mapping[Any, Handler], layer: Layer, *, find_saved: bool = True
+) -> Subscription:
+    """Hand calls to `handlers`, whose keys are classes of event or single `Method`s.
+
+    Where two keys cover a method, the later one holds. With `find_saved`, methods that were
+    looked up earlier, as in `barrier = comm.Barrier`, give events too. Searching for them takes
+    some milliseconds, the first time and whenever more have been saved.
+
+    Raises `RuntimeError` if this Python does not let the methods be replaced.
+    """
+    by_method = {
+        method: handler
+        for key, handler in handlers.items()
+        for method in ([key] if isinstance(key, Method) else methods_giving(key))
+    }
+    listener = Subscription(by_method, layer)
+    _listeners.append(listener)
+    _listeners.sort(key=lambda each: each.layer)
+    try:
+        _update(listener)
+    except RuntimeError:
+        listener.stop()
+        raise
+    if find_saved:
+        _redirect_saved(list(by_method))
+    return listener
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Inside `with unobserved():`, this thread's calls go straight to mpi4py."""
+    before, _thread.is_unobserved = _thread.is_unobserved, True
+    try:
+        yield
+    finally:
+        _thread.is_unobserved = before
+
+
+def deliver(
+    method: Method,
+    *args: Any,
+    compiled: tuple[str, int] | None = None,
+    real: Callable[..., Any] | None = None,
+) -> Any:
+    """Make a call as if the user's code had, as in `deliver(send, comm, buf, 1, compiled=place)`.
+
+    `args` begin with the object or the class. `real`, if given, is called with all of them in
+    place of mpi4py's function when the last handler proceeds.
+    """
+    args = _bind(method.real, args, {}) or args
+    real = real or method.real
+    handlers = _handlers.get(method)
+    if not handlers or _thread.is_unobserved:
+        return real(*args)
+    call = _event(method, args, sys._getframe(), handlers)
+    call.compiled, call.real = compiled, real
+    return handlers[0](call)
+
+
+def _update(listener: Subscription) -> None:
+    for method in listener.handlers:
+        handlers = tuple([each.handlers[method] for each in _listeners if method in each.handlers])
+        _handlers[method] = handlers
+        if handlers and method not in _originals:
+            replacement = _replacement(method)
+            _originals[method] = interpose.replace_attribute(method.cls, method.name, replacement)
+        elif not handlers and method in _originals:
+            interpose.replace_attribute(method.cls, method.name, _originals.pop(method))
+
+
+def _redirect_saved(methods: list[Method]) -> None:
+    # Saving a method adds a reference to its function, so most of the time no search is needed.
+    if any(sys.getrefcount(each.real) != _reference_counts.get(each) for each in methods):
+        interpose.redirect_references({each.real: _intercepted(each) for each in methods})
+        _reference_counts.update({each: sys.getrefcount(each.real) for each in methods})
+
+
+@functools.cache
+def _replacement(method: Method) -> object:
+    original, function = vars(method.cls)[method.name], _intercepted(method)
+    if isinstance(original, classmethod):
+        return classmethod(function)
+    return function if callable(original) else property(function)
+
+
+@functools.cache
+def _intercepted(method: Method) -> Callable[..., Any]:
+    real, count = method.real, len(method.fields)
+
+    @functools.wraps(real)
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        # It may be called when nobody listens any more, through a method that was saved.
+        handlers, frame = _handlers[method], sys._getframe().f_back
+        if not handlers or not frame or _is_ours(frame.f_code.co_filename) or _thread.is_unobserved:
+            return real(*args, **kwargs)
+        bound = _bind(real, args, kwargs) if kwargs or len(args) != count else args
+        if bound is None:
+            return real(*args, **kwargs)  # for mpi4py's own TypeError
+        return handlers[0](_event(method, bound, frame, handlers))
+
+    return intercepted
+
+
+def _bind(real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """A value for each parameter, or None if these arguments do not fit."""
+    names, defaults = _signature(real)
+    rest = defaults[len(args) :]
+    if kwargs:
+        left = dict(kwargs)
+        rest = tuple(map(left.pop, names[len(args) :], rest))
+        if left:
+            return None
+    # What is required comes first, so only a call with keywords needs all of them looked at.
+    for value in rest if kwargs else rest[:1]:
+        if value is _REQUIRED:
+            return None
+    return args + rest if len(args) <= len(names) else None
+
+
+@functools.cache
+def _signature(real: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    names, values = parameters(real), getattr(real, "__defaults__", None) or ()
+    return names, (_REQUIRED,) * (len(names) - len(values)) + values
+
+
+def _event(
+    method: Method, args: tuple[Any, ...], frame: FrameType | None, handlers: tuple[Handler, ...]
+) -> Call:
+    call = method.event()
+    call.__dict__ = dict(zip(method.fields, args))  # noqa: B905 (a hot path)
+    call.method, call.args, call.later_handlers, call.real = method, args, handlers[1:], method.real
+    while frame is not None and _is_go_between(frame.f_code.co_filename):
+        frame = frame.f_back
+    call.path, call.line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+    return call
+
+
+_is_ours = functools.cache(is_our_file)
+
+
+@functools.cache
+def _is_go_between(path: str) -> bool:
+    return path.startswith(_MPI4PY_FOLDER) or is_stdlib_file(path) or is_our_file(path)
