@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_hpcinvariants.findings import Finding, Report
+from pytest_hpcinvariants.plugins.buffers.keys import SWEEP_MODE, UPDATE_FLAG, UPDATES_JUDGE
 from pytest_hpcinvariants.plugins.checks import checks_for, register_judge
 from pytest_hpcinvariants.plugins.options import (
     add_option,
@@ -20,9 +21,6 @@ from pytest_hpcinvariants.plugins.options import (
 if TYPE_CHECKING:
     from pytest_hpcinvariants.plugins.buffers.fixture import Buffers
 
-UPDATE_FLAG = "--hpc-update-snapshots"
-UPDATES_JUDGE = "snapshot-updates"
-SWEEP_MODE = pytest.StashKey[str]()
 _FIRST_UPDATES = pytest.StashKey[dict[str, tuple[str, str]]]()
 
 

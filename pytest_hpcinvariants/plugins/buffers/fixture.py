@@ -22,7 +22,7 @@ from pytest_hpcinvariants.buffers.snapshots import findings_of
 from pytest_hpcinvariants.buffers.watches import LateId, Watch
 from pytest_hpcinvariants.findings import Finding, Report
 from pytest_hpcinvariants.frames import user_location
-from pytest_hpcinvariants.plugins.buffers import SWEEP_MODE, UPDATE_FLAG, UPDATES_JUDGE
+from pytest_hpcinvariants.plugins.buffers.keys import SWEEP_MODE, UPDATE_FLAG, UPDATES_JUDGE
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.mpi.marker import is_marked
 from pytest_hpcinvariants.plugins.options import get_option
