@@ -1,19 +1,21 @@
-"""Arrays compared and hashed block by block, so that no temporary is as large as they are."""
+"""Cuts arrays into blocks, and compares and hashes the bits of those.
+
+Every check goes through an array block by block, so that no temporary is as large as the array.
+"""
 
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import functools
 import hashlib
 import itertools
 import math
-import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from pytest_hpcinvariants.buffers.masks import has_mask, mask_of
 from pytest_hpcinvariants.buffers.memory import Array, address
 
 #: A block of an array: a slice with a start and a stop for each axis.
@@ -21,6 +23,7 @@ Box = tuple[slice, ...]
 
 _BLOCK_BYTES = 256 * 1024
 _BLOCK_ITEMS = 32 * 1024
+_NUMBERS_WITHOUT_PADDING = "?bBhHiIlLqQefdFD"
 _X87_MANTISSA_BITS, _X87_BYTES = 63, 10
 
 _memcmp = ctypes.CDLL(None).memcmp
@@ -32,18 +35,23 @@ def boxes(
 ) -> Iterator[Box]:
     """Cover the array with blocks of at most `nbytes`: in C order, or with `axes[-1]` fastest."""
     if array.nbytes == 0:
-        return
-    order = list(range(array.ndim) if axes is None else axes)
-    room = min(nbytes // array.itemsize, _BLOCK_ITEMS)
+        return iter(())
+    return boxes_of_shape(array.shape, min(nbytes // array.itemsize, _BLOCK_ITEMS), axes)
+
+
+def boxes_of_shape(
+    shape: Sequence[int], items: int, axes: Sequence[int] | None = None
+) -> Iterator[Box]:
+    """Like `boxes`, with blocks of at most `items`, for a shape that is not empty."""
+    order = list(range(len(shape)) if axes is None else axes)
     steps = {}
     for axis in reversed(order):
-        steps[axis] = max(1, min(room, array.shape[axis]))
-        room //= array.shape[axis]
-    counts = [-(-array.shape[axis] // steps[axis]) for axis in order]
-    box = [slice(0)] * array.ndim
-    for position in itertools.product(*map(range, counts)):
-        for axis, step in zip(order, position, strict=True):
-            box[axis] = slice(step * steps[axis], min((step + 1) * steps[axis], array.shape[axis]))
+        steps[axis] = max(1, min(items, shape[axis]))
+        items //= shape[axis]
+    box = [slice(0)] * len(shape)
+    for starts in itertools.product(*(range(0, shape[axis], steps[axis]) for axis in order)):
+        for axis, start in zip(order, starts, strict=True):
+            box[axis] = slice(start, min(start + steps[axis], shape[axis]))
         yield tuple(box)
 
 
@@ -59,6 +67,9 @@ def cut(array: Array, box: Box) -> Array:
 
 def same_memory(old: Array, new: Array) -> bool:
     """A quick proof that two arrays of one shape are bitwise equal. False proves nothing."""
+    if type(old) is not np.ndarray or type(new) is not np.ndarray:
+        old_data, new_data = np.asarray(old), np.asarray(new)
+        return same_memory(old_data, new_data) and same_memory(mask_of(old), mask_of(new))
     alike = (old.flags.c_contiguous and new.flags.c_contiguous) or (
         old.flags.f_contiguous and new.flags.f_contiguous
     )
@@ -66,7 +77,10 @@ def same_memory(old: Array, new: Array) -> bool:
 
 
 def bits_differ(old: Array, new: Array) -> Array:
-    """A mask of the items whose bits differ."""
+    """Marks the items whose bits differ, or for arrays of texts, whose texts do."""
+    old, new = np.asarray(old), np.asarray(new)
+    if new.dtype.hasobject:
+        return np.asarray(old != new)
     old = old.astype(new.dtype, copy=False)  # A stored file may have the other byte order.
     differ = _words(old) != _words(new)
     return np.asarray(differ[..., 0] if differ.shape[-1] == 1 else differ.any(axis=-1))
@@ -74,68 +88,29 @@ def bits_differ(old: Array, new: Array) -> Array:
 
 def item_bytes(block: Array) -> bytes:
     """The items in C order, less their padding."""
-    return _words(block).tobytes()
+    return _words(np.asarray(block)).tobytes()
 
 
 def digest(array: Array) -> bytes:
-    """A hash of the items, the same whatever their strides."""
+    """A hash of the items and their mask, the same whatever their strides."""
     hasher = hashlib.sha256()
     for box in boxes(array):
-        hasher.update(item_bytes(cut(array, box)))
+        hasher.update(hashable(cut(array, box)))
     return hasher.digest()[:16]
 
 
-@dataclasses.dataclass(frozen=True)
-class Tolerance:
-    """How far an item may be from its reference. With neither bound, not one bit."""
-
-    rtol: float | None = None
-    atol: float | None = None
-
-    @property
-    def bitwise(self) -> bool:
-        return self.rtol is None and self.atol is None
-
-    def validate(self, dtype: np.dtype[Any]) -> None:
-        for name, bound in dataclasses.asdict(self).items():
-            is_number = isinstance(bound, numbers.Real) and math.isfinite(bound)
-            if bound is not None and not (is_number and bound >= 0):
-                raise ValueError(f"{name}={bound!r} must be a finite number, and not negative")
-        if not self.bitwise and dtype.kind not in "biufc":
-            raise TypeError(
-                f"rtol and atol apply to numbers, not to dtype {dtype}: "
-                "leave them out to compare bitwise, or pass one numeric field at a time"
-            )
-
-    def exceeded(self, reference: Array, actual: Array) -> Array:
-        """A mask of the items that are too far apart."""
-        if self.bitwise:
-            return bits_differ(reference, actual)
-        with np.errstate(all="ignore"):
-            allowed = (self.atol or 0.0) + (self.rtol or 0.0) * magnitude(reference)
-            close = (distance(reference, actual) <= allowed) & np.isfinite(reference)
-            same = (reference == actual) | (np.isnan(reference) & np.isnan(actual))
-        return np.asarray(~(close | same))
-
-    def __str__(self) -> str:
-        bounds = [f"{k}={float(v):g}" for k, v in dataclasses.asdict(self).items() if v is not None]
-        return f"by more than {', '.join(bounds)}" if bounds else "bitwise"
+def digest_text(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]
 
 
-def magnitude(values: Array) -> Array:
-    return np.asarray(np.abs(_widened(values)))
-
-
-def distance(reference: Array, actual: Array) -> Array:
-    if reference.dtype.kind in "iu":
-        # As floats, large integers that differ can round to the same value.
-        high, low = np.maximum(reference, actual), np.minimum(reference, actual)
-        return _widened(np.subtract(high, low, dtype=np.uint64, casting="unsafe"))
-    return magnitude(_widened(reference) - _widened(actual))
-
-
-def _widened(values: Array) -> Array:
-    return np.asarray(values, np.promote_types(values.dtype, np.float64))
+def hashable(block: Array) -> bytes | memoryview:
+    """The bytes that stand for a block's items and mask, without a copy where that can be."""
+    if block.dtype.hasobject:
+        return ascii(block.tolist()).encode()
+    if has_mask(block):
+        return item_bytes(block) + item_bytes(mask_of(block))
+    is_plain = block.flags.c_contiguous and block.dtype.char in _NUMBERS_WITHOUT_PADDING
+    return np.asarray(block).data if is_plain else item_bytes(block)
 
 
 def _words(block: Array) -> Array:

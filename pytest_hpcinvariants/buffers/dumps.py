@@ -1,4 +1,7 @@
-"""Prints a buffer with the regions of its layout labelled."""
+"""Prints a buffer with the regions of its layout labelled.
+
+The dump follows each finding on a watched buffer, and is what `Inspection.dump` returns.
+"""
 
 from __future__ import annotations
 

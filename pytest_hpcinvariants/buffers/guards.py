@@ -1,4 +1,7 @@
-"""Arrays between canaries, which show a write past either end."""
+"""Makes the arrays of `buffers.guarded`, which show a write past either end.
+
+Each lies between two canaries: stretches of known bytes, which are compared when the test ends.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Checks a buffer against its layout."""
+"""Checks a buffer against its layout: its length, write id and padding, and then its rules.
+
+Users call `inspect_buffer` themselves, and `watches` calls it for `buffers.watch`.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,10 @@ __tracebackhide__ = True
 
 @dataclasses.dataclass
 class Inspection(Report):
-    """The findings on a buffer, and a copy of what it held."""
+    """The findings on a buffer, and a copy of what it held.
+
+    print(inspect_buffer(raw, layout).dump())
+    """
 
     _layout: Layout = dataclasses.field(kw_only=True, repr=False)
     _items: Array = dataclasses.field(kw_only=True, repr=False, compare=False)

@@ -1,4 +1,7 @@
-"""How a buffer is divided, and what it may hold."""
+"""A layout says how a message buffer is divided and what it may hold.
+
+It is only a description. `inspection` holds a buffer to it.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,10 @@ class Layout:
         object.__setattr__(self, "rules", rules)
 
     def allocate(self) -> Array:
-        """A new float64 buffer in its initial state: NaN throughout, and write id 0."""
+        """A new float64 buffer in its initial state: NaN throughout, and write id 0.
+
+        raw = SHUTDOWN.allocate()
+        """
         raw = np.full(padded_length(self), np.nan)
         if self.write_id:
             raw[self.size] = 0.0

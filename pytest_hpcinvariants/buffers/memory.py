@@ -1,4 +1,7 @@
-"""Any buffer as a numpy array, and whether it is safe to read."""
+"""Gives any buffer on the host as a numpy array, and knows whether it is safe to read.
+
+Layouts and guards judge memory where it lies, so they take their views from here.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ class FreedMemoryError(ValueError):
 
 def as_array(buffer: Any) -> Array:
     """A view of the buffer's own memory, never a copy."""
-    if _on_gpu(buffer):
+    if is_on_gpu(buffer):
         raise TypeError(
             f"this {type(buffer).__name__} is a GPU array, and only host memory can be checked: "
             "copy it to the host (.get() or .cpu().numpy()) and check the copy"
@@ -71,7 +74,8 @@ def _view(buffer: Any) -> Array:
         return np.frombuffer(memory, np.uint8)
 
 
-def _on_gpu(buffer: Any) -> bool:
+def is_on_gpu(buffer: Any) -> bool:
+    """True if the host cannot read its memory."""
     if isinstance(buffer, np.ndarray):
         return False
     if hasattr(buffer, "__dlpack_device__"):

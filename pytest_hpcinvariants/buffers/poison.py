@@ -1,4 +1,7 @@
-"""What a guarded array holds until it is written, and how to tell which items still do."""
+"""What a guarded array holds until it is written, and how to tell which items still do.
+
+`guards` fills each new array from here, and `buffers.assert_written` looks for what is left.
+"""
 
 from __future__ import annotations
 
@@ -103,6 +106,7 @@ def _telling_run(leaf: Array) -> int:
 def _long_runs(same: Array, run: int) -> Array:
     """Keep the marks that are part of `run` in a row: along any axis, or across the rows' ends."""
     kept = np.zeros(same.shape, bool)
+    lines: list[tuple[Array, Array]]
     lines = [(np.moveaxis(same, a, 0), np.moveaxis(kept, a, 0)) for a in range(same.ndim)]
     if same.ndim > 1:
         lines.append((same.reshape(-1), kept.reshape(-1)))

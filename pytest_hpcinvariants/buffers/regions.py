@@ -1,4 +1,7 @@
-"""The part of an array that `ignore=` selects, applied block by block."""
+"""Reads the `ignore=` of a snapshot: the regions of an array that are allowed to change.
+
+A region is applied block by block, so it needs no mask as large as the array.
+"""
 
 from __future__ import annotations
 

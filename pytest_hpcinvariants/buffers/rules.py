@@ -1,4 +1,7 @@
-"""Rules on a layout's data. Any function `rule(data, write_id)` is a rule too."""
+"""Ready-made rules for the data of a `Layout`.
+
+Any function `rule(data, write_id)` that returns what is wrong, or None, is a rule too.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,10 @@ class BuiltInRule:
 
 
 def one_of(*values: float, severity: Severity = "error") -> RuleFunction:
-    """Published data holds only these values, and until then (write id 0) only NaN."""
+    """Published data holds only these values, and until then (write id 0) only NaN.
+
+    Layout("SHUTDOWN", size=1, write_id=True, rules=[rules.one_of(1.0)])
+    """
     if not values or not all(isinstance(value, numbers.Real) for value in values):
         raise TypeError(f"one_of takes one or more numbers, as in one_of(0.0, 1.0), not {values}")
     listed = shorten(", ".join(map(str, values)))
@@ -56,6 +62,8 @@ def within(
     lower: ArrayLike | None = None, upper: ArrayLike | None = None, *, severity: Severity = "error"
 ) -> RuleFunction:
     """`lower <= data <= upper`, where each bound is a number or has an item for each of the data.
+
+        Layout("WEIGHTS", size=4, rules=[rules.within(lower=0, upper=1)])
 
     An array is read at each inspection, so a view of another buffer ties the two together.
     NaN, in the data or in such an array, is "not set yet" and is not judged here.
@@ -84,7 +92,10 @@ def within(
 
 
 def length(multiple_of: int, *, severity: Severity = "error") -> RuleFunction:
-    """The number of items of data is a multiple of this one, such as the length of a record."""
+    """The number of items of data is a multiple of this one, such as the length of a record.
+
+    Layout("PARTICLES", size=600, rules=[rules.length(multiple_of=6)])
+    """
     require_count("multiple_of", multiple_of, least=1)
 
     def rule(data: Array, write_id: float | None) -> str | None:

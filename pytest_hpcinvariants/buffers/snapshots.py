@@ -1,41 +1,49 @@
-"""A buffer's contents at one moment, to compare with later."""
+"""The contents of a buffer or a container at one moment, to compare with later.
+
+`buffers.snapshot`, `buffers.unchanged` and the marker all rest on `Snapshot`.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from pytest_hpcinvariants.buffers import blocks
-from pytest_hpcinvariants.buffers.blocks import Box, boxes, cut, memory_order
-from pytest_hpcinvariants.buffers.comparison import compare, differing_blocks
-from pytest_hpcinvariants.buffers.differences import (
-    MAX_RANGES,
-    describe,
-    format_box,
-    name_of,
-    table,
+from pytest_hpcinvariants.buffers.blocks import Box, cut, memory_order
+from pytest_hpcinvariants.buffers.comparison import differing_blocks
+from pytest_hpcinvariants.buffers.containers.changes import (
+    Change,
+    added_and_removed,
+    compare_leaves,
+    describe_changes,
+    is_inside,
+    replaced,
 )
-from pytest_hpcinvariants.buffers.memory import Array, FreedMemoryError, as_array
-from pytest_hpcinvariants.buffers.regions import regions
+from pytest_hpcinvariants.buffers.containers.leaves import Dense, Leaf, Leaves
+from pytest_hpcinvariants.buffers.containers.walk import UnreadableError, leaves_of
+from pytest_hpcinvariants.buffers.differences import name_of
+from pytest_hpcinvariants.buffers.digests import BlockDigests
+from pytest_hpcinvariants.buffers.memory import Array, FreedMemoryError
+from pytest_hpcinvariants.buffers.regions import Region, regions
 from pytest_hpcinvariants.findings import Finding, Report
 from pytest_hpcinvariants.frames import user_location
-from pytest_hpcinvariants.wording import plural
 
 __tracebackhide__ = True
 
+#: What a snapshot keeps of a leaf.
+Kept = Leaf | BlockDigests
+
 
 class Snapshot:
-    """Remembers a buffer's bits: NaN equals the same NaN, and -0.0 differs from 0.0.
+    """Remembers the bits of a buffer, or of all the arrays and values in a container.
 
         snap = Snapshot(grid)
         exchange_halo(grid)
         snap.assert_unchanged(ignore=[0, -1])
 
-    With `digest=True` it keeps a hash of each block instead of a copy, and so can name
-    the blocks that changed but not the items or their old values.
+    NaN equals the same NaN, and -0.0 differs from 0.0. With `digest=True` it keeps a hash of each
+    block instead of a copy, and so can name the blocks that changed but not the items.
     """
 
     def __init__(self, buffer: Any, *, digest: bool = False) -> None:
@@ -45,102 +53,142 @@ class Snapshot:
                 f"this {type(buffer).__name__} is a copy of one item, so it can never change: "
                 "pass a slice, such as a[:1] for a[0]"
             )
-        array = as_array(buffer)
         # The buffer itself, not our view: a view would stop a bytearray from being resized
         # and an mmap from being closed.
         self._buffer = buffer
-        self._form = (array.dtype, array.shape)
-        self._description = describe(array)
-        self._before = _Hashes(array) if digest else array.copy(order="K")
+        self._before = _keep(leaves_of(buffer), digest)
 
-    def diff(self) -> Array:
+    def diff(self) -> Any:
         """The indices that changed, as `np.argwhere` gives them.
 
-        With `digest=True`, all the indices of each block that changed.
+            assert snap.diff().tolist() == [[1, 2]]
+
+        With `digest=True` they are all the indices of each block that changed. For a container
+        it is a dict from each path that changed to its indices, or to None if it has none.
         """
-        now = as_array(self._buffer)
-        if (now.dtype, now.shape) != self._form:
-            raise ValueError(f"the buffer has no indices to compare: it {self._reformed(now)}")
-        marked: Iterable[tuple[Box, Array]]
-        if isinstance(self._before, _Hashes):
-            marked = ((b, np.ones(cut(now, b).shape, bool)) for b in self._before.changed(now))
-        else:
-            marked = differing_blocks(self._before, now, memory_order(now))
-        parts = [np.argwhere(mask) + np.array([s.start for s in box], int) for box, mask in marked]
-        indices = np.concatenate([np.empty((0, now.ndim), np.intp), *parts])
-        return indices[np.lexsort(indices.T[::-1])] if len(parts) > 1 else indices
+        now = leaves_of(self._buffer)
+        if self._before.keys() == {""} and isinstance(self._before[""], Dense | BlockDigests):
+            indices = _changed_indices(self._before[""], now.get(""))
+            if indices is None:
+                [change, *_] = self._changes(now, {})
+                raise ValueError(f"the buffer has no indices to compare: it {change.headline}")
+            return indices
+        paths = [change.path for change in self._changes(now, {})]
+        return {path: _changed_indices(self._before.get(path), now.get(path)) for path in paths}
 
     def assert_unchanged(self, ignore: Any = None) -> None:
-        """Fail if any item changed outside `ignore`: a numpy index or mask, or a list of them."""
+        """Fail if anything changed outside `ignore`.
+
+            snap.assert_unchanged(ignore=np.s_[1:-1])
+            snap.assert_unchanged(ignore={".u": np.s_[1:-1], ".step": ...})
+
+        For an array it is a numpy index or mask, or a list of them. For a container it is a dict
+        from paths to such indices, where `...` leaves out all that lies under the path.
+        """
         Report(findings_of(self, ignore)).raise_for_errors()
 
-    def _changes(self, ignore: Any) -> tuple[str, str] | None:
-        """A rule id, and what happened to the buffer."""
-        if isinstance(self._before, _Hashes) and ignore is not None:
-            raise ValueError(
-                "a hash cannot leave out part of its block, so digest=True takes no ignore=: "
-                "take the snapshot of a view that holds only what must stay unchanged"
-            )
-        try:
-            now = as_array(self._buffer)
-        except FreedMemoryError as error:
-            return "nothing-checked", f"could not be compared with its snapshot: {error}"
-        if (now.dtype, now.shape) != self._form:
-            return "buffer-changed", self._reformed(now)
-        if isinstance(self._before, _Hashes):
-            changes = self._before.describe_changes(now)
-        else:
-            ignored = regions(ignore, now.shape)
-            if any(region.size == now.size > 0 for region in ignored):
-                return "nothing-checked", f"({self._description}): ignore= covers all of it"
-            found = compare(self._before, now, ignored=ignored)
-            outside = " outside the ignored part" if ignored else ""
-            changes = f"{found.share} changed{outside}\n{found.details()}" if found.count else ""
-        return ("buffer-changed", f"({self._description}): {changes}") if changes else None
+    def _changes(self, now: Leaves, ignore: Mapping[str, Any]) -> list[Change]:
+        changes: list[Change | None] = [*added_and_removed(self._before, now)]
+        for path, leaf in now.items():
+            if path in self._before:
+                changes.append(_compare(path, self._before[path], leaf, ignore.get(path)))
+        return [change for change in changes if change and not _is_left_out(change.path, ignore)]
 
-    def _reformed(self, now: Array) -> str:
-        return f"was ({self._description}) and is now ({describe(now)})"
+    def _ignored_by_path(self, ignore: Any, now: Leaves) -> Mapping[str, Any]:
+        if ignore is None:
+            return {}
+        by_path = ignore if isinstance(ignore, Mapping) else {"": ignore}
+        for path, index in by_path.items():
+            known = [*self._before, *now]
+            if not isinstance(path, str) or not any(is_inside(each, path) for each in known):
+                raise ValueError(
+                    f"ignore=: {path!r} is no path in the snapshot, as {known[0]!r} is"
+                )
+            if index is not ... and isinstance(self._before.get(path), BlockDigests):
+                raise ValueError(
+                    "a hash cannot leave out part of its block, so digest=True takes no ignore=: "
+                    "take the snapshot of a view that holds only what must stay unchanged"
+                )
+            if index is not ... and not isinstance(self._before.get(path), Dense):
+                raise ValueError(
+                    f"ignore=: {repr(path) if path else 'the snapshot'} is no dense array, and so "
+                    f"takes no index. Give a dict of paths, as in ignore={{{known[0]!r}: ...}}"
+                )
+        return by_path
+
+    def _is_all_ignored(self, ignore: Mapping[str, Any]) -> bool:
+        def is_covered(path: str, kept: Kept) -> bool:
+            if _is_left_out(path, ignore):
+                return True
+            return isinstance(kept, Dense) and any(
+                region.size == kept.array.size > 0 for region in _regions(ignore.get(path), kept)
+            )
+
+        return all(is_covered(path, kept) for path, kept in self._before.items())
+
+    def _verdict(self, ignore: Any) -> tuple[str, list[Change]]:
+        """A rule id, and what to report under it."""
+        try:
+            now = leaves_of(self._buffer)
+        except FreedMemoryError as error:
+            headline = f"could not be compared with its snapshot: {error}"
+            return "nothing-checked", [Change("", headline)]
+        except UnreadableError as error:
+            return "buffer-changed", [Change(error.path, f"can no longer be read: {error.reason}")]
+        by_path = self._ignored_by_path(ignore, now)
+        if by_path and self._is_all_ignored(by_path):
+            return "nothing-checked", [Change("", "was not compared: ignore= covers all of it")]
+        return "buffer-changed", self._changes(now, by_path)
 
 
 def findings_of(snapshot: Snapshot, ignore: Any = None, name: str | None = None) -> list[Finding]:
     """What `assert_unchanged` raises. Without a `name`, the calling line supplies one."""
-    changes = snapshot._changes(ignore)
-    if changes is None:
+    rule, changes = snapshot._verdict(ignore)
+    if not changes:
         return []
-    rule, text = changes
-    if name is not None:
-        return [Finding(rule, f"{name} {text}")]
-    return [Finding(rule, f"{name_of(snapshot._buffer)} {text}", location=user_location())]
+    message = describe_changes(name or name_of(snapshot._buffer), changes)
+    return [Finding(rule, message, location=None if name else user_location())]
 
 
-class _Hashes:
-    """A hash of each block. Blocks are at least 1 KiB, so the hashes are at most 1/32 of it."""
+def _keep(leaves: Leaves, digest: bool) -> dict[str, Kept]:
+    arrays = {path: leaf.array for path, leaf in leaves.items() if isinstance(leaf, Dense)}
+    total_bytes = sum(array.nbytes for array in arrays.values())
+    # The other leaves are copies already.
+    kept: dict[str, Kept] = {**leaves}
+    for path, array in arrays.items():
+        kept[path] = BlockDigests(array, total_bytes) if digest else Dense(array.copy(order="K"))
+    return kept
 
-    def __init__(self, array: Array) -> None:
-        self._axes = memory_order(array)
-        self._block_bytes = min(max(array.nbytes // 1024, 1024), 64 * 1024)
-        hashes = (self._hash(array, box) for box in self._boxes(array))
-        self._hashes = np.fromiter(hashes, "V16")
 
-    def changed(self, array: Array) -> Iterator[Box]:
-        for box, before in zip(self._boxes(array), self._hashes, strict=True):
-            if self._hash(array, box) != before.tobytes():
-                yield box
+def _compare(path: str, kept: Kept, leaf: Leaf, index: Any) -> Change | None:
+    if not isinstance(kept, BlockDigests):
+        return compare_leaves(path, kept, leaf, None, _regions(index, kept))
+    if not isinstance(leaf, Dense) or (leaf.array.dtype, leaf.array.shape) != kept.form:
+        return replaced(path, kept, leaf)
+    found = kept.describe_changes(leaf.array)
+    return Change(path, f"({leaf.describe()}): {found[0]}", found[1]) if found else None
 
-    def describe_changes(self, array: Array) -> str:
-        changed = self.changed(array)
-        rows = [(format_box(box), "") for box in itertools.islice(changed, MAX_RANGES)]
-        if not rows:
-            return ""
-        count = len(rows) + sum(1 for _ in changed)
-        return (
-            f"{count:,} of {plural(len(self._hashes), 'block')} changed\n"
-            f"{table(rows, count, 'block')}\n\n"
-            "Without digest=True this would name the items, with their old and new values."
-        )
 
-    def _boxes(self, array: Array) -> Iterator[Box]:
-        return boxes(array, self._axes, self._block_bytes)
+def _regions(index: Any, kept: Leaf) -> list[Region]:
+    return regions(index, kept.array.shape) if isinstance(kept, Dense) else []
 
-    def _hash(self, array: Array, box: Box) -> bytes:
-        return blocks.digest(cut(array, box).transpose(self._axes))
+
+def _is_left_out(path: str, ignore: Mapping[str, Any]) -> bool:
+    return any(index is ... and is_inside(path, outer) for outer, index in ignore.items())
+
+
+def _changed_indices(kept: Kept | None, leaf: Leaf | None) -> Array | None:
+    """None unless the leaf is still an array of the same dtype and shape."""
+    if not isinstance(leaf, Dense):
+        return None
+    now = leaf.array
+    marked: Iterable[tuple[Box, Array]]
+    if isinstance(kept, BlockDigests) and kept.form == (now.dtype, now.shape):
+        marked = ((box, np.ones(cut(now, box).shape, bool)) for box in kept.changed(now))
+    elif isinstance(kept, Dense) and (kept.array.dtype, kept.array.shape) == (now.dtype, now.shape):
+        marked = differing_blocks(kept.array, now, memory_order(now))
+    else:
+        return None
+    found = [np.argwhere(mask) + np.array([s.start for s in box], int) for box, mask in marked]
+    indices = np.concatenate([np.empty((0, now.ndim), np.intp), *found])
+    return indices[np.lexsort(indices.T[::-1])] if len(found) > 1 else indices

@@ -1,4 +1,7 @@
-"""A buffer to inspect later: at the end of a `with` block, or when it is swept."""
+"""Holds a buffer of `buffers.watch` until it is time to inspect it.
+
+That is at the end of its `with` block, or else when the fixture sweeps it as the test ends.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,10 @@ LateId = int | Callable[[], int] | None
 
 
 class Watch:
-    """Leaving the block never raises: other ranks may be waiting in the next collective."""
+    """One watched buffer, which can serve as a `with` block.
+
+    Leaving the block never raises, since other ranks may be waiting in the next collective.
+    """
 
     def __init__(self, buffer: Any, layout: Layout, expected_id: LateId, min_id: LateId) -> None:
         validate(layout, expected_id, min_id)

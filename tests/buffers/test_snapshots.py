@@ -202,11 +202,13 @@ class CudaArray:
 
 
 class Tensor:
+    """Like an exporter from before DLPack could copy between devices."""
+
     def __init__(self, device):
         self.array, self.device = np.zeros(3), device
 
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__(stream=stream)
 
     def __dlpack_device__(self):
         return self.device, 0
@@ -219,7 +221,8 @@ class Tensor:
         (np.zeros(2, [("a", "O")]), "pointers to objects"),
         (CudaArray(), "GPU array.*copy it to the host"),
         (Tensor(device=10), "GPU array"),
-        ([1.0, 2.0], "list is not a buffer"),
+        ({1.0, 2.0}, "set is not a buffer"),
+        (1.5, "float is not a buffer"),
         (np.zeros(3)[0], "copy of one item.*pass a slice"),
     ],
 )

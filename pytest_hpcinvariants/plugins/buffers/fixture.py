@@ -1,4 +1,7 @@
-"""The `buffers` fixture."""
+"""The `buffers` fixture, which ties the checks of `pytest_hpcinvariants.buffers` to one test.
+
+It holds the test's guarded arrays and watched buffers, and sweeps them when the test ends.
+"""
 
 from __future__ import annotations
 
@@ -6,26 +9,26 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 from numpy.typing import DTypeLike
 
-from pytest_hpcinvariants.buffers import Layout, Snapshot, stored
-from pytest_hpcinvariants.buffers.blocks import Tolerance
-from pytest_hpcinvariants.buffers.differences import describe
+from pytest_hpcinvariants.buffers import Layout, Snapshot
 from pytest_hpcinvariants.buffers.guards import Guard
-from pytest_hpcinvariants.buffers.memory import Array, as_array, as_values
+from pytest_hpcinvariants.buffers.memory import Array, as_array
 from pytest_hpcinvariants.buffers.ranks import check_same_on_all_ranks
 from pytest_hpcinvariants.buffers.snapshots import findings_of
+from pytest_hpcinvariants.buffers.stored.assembly import Assembly, OneProcess
+from pytest_hpcinvariants.buffers.stored.distributed import DistributedResult
+from pytest_hpcinvariants.buffers.stored.whole import WholeResult
+from pytest_hpcinvariants.buffers.tolerances import Tolerance
 from pytest_hpcinvariants.buffers.watches import LateId, Watch
 from pytest_hpcinvariants.findings import Finding, Report
 from pytest_hpcinvariants.frames import user_location
-from pytest_hpcinvariants.plugins.buffers.keys import SWEEP_MODE, UPDATE_FLAG, UPDATES_JUDGE
+from pytest_hpcinvariants.plugins.buffers.golden_file import GoldenFile
+from pytest_hpcinvariants.plugins.buffers.keys import SWEEP_MODE
 from pytest_hpcinvariants.plugins.checks import checks_for
-from pytest_hpcinvariants.plugins.mpi.marker import is_marked
-from pytest_hpcinvariants.plugins.options import get_option
 from pytest_hpcinvariants.plugins.ranks import WORLD
 
 if TYPE_CHECKING:
@@ -37,7 +40,12 @@ _SERIALS_A_RANK = 7
 
 
 class Buffers:
-    """One test's snapshots, guarded arrays and watched buffers."""
+    """One test's snapshots, guarded arrays and watched buffers.
+
+    def test_the_norm_only_reads(buffers, state):
+        with buffers.unchanged(state):
+            norm(state)
+    """
 
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
@@ -47,16 +55,26 @@ class Buffers:
         self._guards: list[Guard] = []
         self._watches: list[Watch] = []
         self._unentered: dict[object, str | None] = {}
-        self._updates: list[list[str]] = []
         self._reported: set[tuple[str, str | None]] | None = None
 
     def snapshot(self, buffer: Any, *, digest: bool = False) -> Snapshot:
-        """Remember the buffer's bits, for `.diff()` and `.assert_unchanged()`."""
+        """Remember the bits of a buffer or a container, for `.diff()` and `.assert_unchanged()`.
+
+            snap = buffers.snapshot(grid)
+            exchange_halo(grid)
+            snap.assert_unchanged(ignore=[0, -1])
+
+        With `digest=True` it keeps hashes instead of a copy.
+        """
         self._count()
         return Snapshot(buffer, digest=digest)
 
     def unchanged(self, *buffers: Any, digest: bool = False) -> _Unchanged:
-        """Fail at the end of the block if it changed one bit of these buffers."""
+        """Fail at the end of the block if it changed one bit of these buffers or containers.
+
+        with buffers.unchanged(matrix, rhs):
+            solve(matrix, rhs)
+        """
         if not buffers:
             self._nothing_checked("buffers.unchanged() was given no buffer")
 
@@ -77,6 +95,9 @@ class Buffers:
     ) -> Array:
         """A poisoned array between canaries, which are checked when the test ends.
 
+            out = buffers.guarded((8, 8), "f8")
+            kernel(out.ctypes.data, 64)
+
         With `pages=True` it ends at a guard page, so an overrun crashes the process at the
         guilty line. Mark such a test `mpi(n=1)` or more, which makes the crash a failed test.
         """
@@ -87,7 +108,10 @@ class Buffers:
         return guard.array
 
     def assert_written(self, buffer: Any) -> None:
-        """Fail if an item of a guarded array, or of a view of one, still holds its poison."""
+        """Fail if an item of a guarded array, or of a view of one, still holds its poison.
+
+        buffers.assert_written(out[1:-1])
+        """
         view = as_array(buffer)
         guard = next((guard for guard in self._guards if guard.holds(view)), None)
         if guard is None:
@@ -105,33 +129,36 @@ class Buffers:
         rtol: float | None = None,
         atol: float | None = None,
         shared: bool = False,
+        part: Any = None,
+        shape: int | Sequence[int] | None = None,
+        comm: MPI.Intracomm | None = None,
     ) -> None:
-        """Compare with a golden .npy file, which only `--hpc-update-snapshots` writes.
+        """Compare an array or a container with its file, which `--hpc-update-snapshots` writes.
 
-        Under `mpi` each rank count and rank has its own file, unless `shared=True`.
-        The comparison is bitwise unless given `rtol` or `atol`.
+            buffers.assert_stored(state, "after_10_steps", rtol=1e-12)
+            buffers.assert_stored(mine, "u", part=np.s_[lo:hi, :])
+
+        The comparison is bitwise unless given `rtol` or `atol`. Under `mpi` each rank count and
+        rank has its own file, unless `shared=True`. With `part`, the call is a collective on `comm`
+        (default: the world): each rank gives its part of one global array, which has one file.
+        That array ends where its parts do, unless given its `shape`.
         """
         if not isinstance(name, str):
             raise TypeError(f"the array comes first and then its name, not a {type(name).__name__}")
-        array, tolerance = as_values(values), Tolerance(rtol, atol)
-        tolerance.validate(array.dtype)
-        # `mpiexec pytest` runs unmarked tests on ranks too, and they must find their usual files.
-        world = self._world if is_marked(self._item) and not shared else None
-        place = (world.size, world.rank) if world else None
-        path = stored.stored_path(self._item.path, self._test_name(), name, place)
-        self._count()
-        if get_option(self._item.config, UPDATE_FLAG, bool, False):
-            written, contents = stored.update(path, array, tolerance)
-            self._updates.append([str(path), name, contents])
-            if written:
-                self._checks.count("snapshot files written")
-        elif problem := stored.mismatch(path, array, tolerance):
-            shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-            message = (
-                f"{name!r} ({describe(array)}) {problem}\n\n"
-                f"If the array is right, {UPDATE_FLAG} writes it to\n  {shown}"
+        tolerance = Tolerance(rtol, atol)
+        result: WholeResult | DistributedResult
+        if part is not None:
+            ranks = (self._default_comm() or OneProcess()) if comm is None else comm
+            result = DistributedResult(
+                Assembly(ranks, values, part, shape, name, tolerance), tolerance
             )
-            self._fail("stored-mismatch", message)
+        elif shape is None and comm is None:
+            result = WholeResult(values, name, tolerance)
+        else:
+            raise TypeError("shape= and comm= describe a global array: give this rank's part= too")
+        self._count()
+        is_shared = shared or part is not None
+        self._checks.enforce(GoldenFile(self._item, name, result, tolerance, is_shared).check())
 
     def assert_same_on_all_ranks(
         self,
@@ -141,7 +168,9 @@ class Buffers:
         rtol: float | None = None,
         atol: float | None = None,
     ) -> None:
-        """Fail, on every rank, if the ranks of `comm` (default: the world) hold different arrays.
+        """Fail, on every rank, if the ranks of `comm` (default: the world) hold different values.
+
+            buffers.assert_same_on_all_ranks({"dt": dt, "weights": weights})
 
         This is a collective. The comparison is bitwise unless given `rtol` or `atol`.
         """
@@ -157,6 +186,9 @@ class Buffers:
         self, buffer: Any, layout: Layout, *, expected_id: LateId = None, min_id: LateId = None
     ) -> contextlib.AbstractContextManager[Any]:
         """Inspect the buffer when the test ends or, used in `with`, when the block does.
+
+            with buffers.watch(window.tomemory(), SHUTDOWN):
+                run_until_told()
 
         Either way findings are reported at the end of the test. Memory that MPI owns needs the
         `with` form. The ids are as for `inspect_buffer`, or functions that give them by then.
@@ -185,20 +217,6 @@ class Buffers:
         locations = dict.fromkeys(self._unentered.values())
         return Report([Finding("nothing-checked", message, location=at) for at in locations])
 
-    def _judge_updates(self) -> Report:
-        return (
-            self._checks.across_ranks(UPDATES_JUDGE, self._updates) if self._updates else Report()
-        )
-
-    def _test_name(self) -> str:
-        """The test's id within its file, less the rank count that `mpi(n=[...])` adds to it."""
-        classes = [node.name for node in self._item.listchain() if isinstance(node, pytest.Class)]
-        function, _, parameters = self._item.name.partition("[")
-        ids = parameters.removesuffix("]").split("-") if parameters else []
-        if self._world and f"n={self._world.size}" in ids:
-            ids.remove(f"n={self._world.size}")
-        return "::".join([*classes, f"{function}[{'-'.join(ids)}]" if ids else function])
-
     def _default_comm(self) -> MPI.Intracomm | None:
         if self._world is None and "mpi4py.MPI" not in sys.modules:
             return None
@@ -210,10 +228,8 @@ class Buffers:
         self._checks.count("buffers checked")
 
     def _nothing_checked(self, message: str) -> None:
-        self._fail("nothing-checked", message)
-
-    def _fail(self, rule: str, message: str) -> None:
-        self._checks.enforce(Report([Finding(rule, message, location=user_location())]))
+        finding = Finding("nothing-checked", message, location=user_location())
+        self._checks.enforce(Report([finding]))
 
 
 class _Unchanged:
@@ -236,7 +252,6 @@ def opened(item: pytest.Item) -> Iterator[Buffers]:
     buffers, checks = Buffers(item), checks_for(item)
     checks.at_end(buffers._sweep, even_after_failure=True)
     checks.at_end(buffers._check_entered)
-    checks.at_end(buffers._judge_updates)
     yield buffers
     # Fixtures that use ours have ended since, and with them their `with buffers.watch` blocks.
     if buffers._reported is not None:

@@ -3,6 +3,7 @@
 import pytest
 
 UPDATE_FLAG = "--hpc-update-snapshots"
-UPDATES_JUDGE = "snapshot-updates"
+#: Topics of `Checks.tell_run`: the golden files that a test used, and its proposals in an update.
+USED_FILES, PROPOSALS = "golden-files-used", "golden-file-proposals"
 #: What a finding on a watched buffer does: "fail", "warn" or "off".
 SWEEP_MODE = pytest.StashKey[str]()

@@ -195,11 +195,12 @@ def test_stored_files_by_rank_and_shared(make_project, bare_mpiexec):
     """
     project = make_project({"test_it.py": source})
     updated = project.run("--hpc-update-snapshots").cases
-    assert "gave it different arrays" in updated.pop("test_depends_on_n[n=1]").text
+    dispute = updated.pop("test_depends_on_n[n=1]").text
+    assert "gave it different arrays" in dispute
+    assert "2  ->  1" in dispute
     assert {case.outcome for case in updated.values()} == {"passed"}
     files = (path.name.split(".") for path in project.folder.glob("hpc_snapshots/*/*"))
     assert sorted((parts[0], *parts[3:-1]) for parts in files) == [
-        ("test_depends_on_n",),
         ("test_own", "n1-rank0"),
         ("test_own", "n2-rank0"),
         ("test_own", "n2-rank1"),
@@ -208,5 +209,24 @@ def test_stored_files_by_rank_and_shared(make_project, bare_mpiexec):
     ]
     # Under mpiexec the unmarked test runs on both ranks, and must still find its one file.
     checked = project.run(**bare_mpiexec(2)).cases
-    assert "1  ->  2" in checked.pop("test_depends_on_n[n=2]").text
+    assert "has no stored file" in checked.pop("test_depends_on_n[n=2]").text
     assert {case.outcome for name, case in checked.items() if "n=1" not in name} == {"passed"}
+
+
+@three
+def test_containers_agree_whatever_their_order_and_differ_by_path(buffers, comm):
+    hidden = np.ma.array([1.0, comm.rank], mask=[0, 1])
+    state = {"u": [np.zeros(2), hidden], "dt": 1 if comm.rank else 1.0, "case": "a"}
+    buffers.assert_same_on_all_ranks(dict(reversed(state.items())) if comm.rank else state)
+    if comm.rank == 1:
+        state["dt"], state["extra"] = 1 + 1e-9, None
+    if comm.rank == 2:
+        hidden[0], state["case"] = np.ma.masked, "b"
+    with pytest.raises(InvariantError) as caught:
+        buffers.assert_same_on_all_ranks(state, rtol=1e-6)
+    [finding] = caught.value.findings
+    assert finding.ranks == (1, 2)
+    assert 'state["u"][1] (float64, shape (2,)) on rank 2 differs' in finding.message
+    assert 'rank 0 -> rank 2: "a"  ->  "b"' in finding.message
+    assert 'state["extra"] is missing on ranks 0,2' in finding.message
+    assert '["dt"]' not in finding.message

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "buffers" / "test_mpisppy_fields.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "buffers" / "test_mpisppy_fields.py"
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("mpisppy"), reason="needs mpi-sppy")

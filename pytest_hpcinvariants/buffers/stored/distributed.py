@@ -1,0 +1,154 @@
+"""Compares a global array that is spread over ranks with its one golden file, for `part=`.
+
+It has the methods of `whole.WholeResult`, but here each is a collective. Rank 0 does the
+judging, on the slabs that `assembly` brings it, and all ranks get the same answer.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from pytest_hpcinvariants.buffers.blocks import Box, same_memory
+from pytest_hpcinvariants.buffers.containers.leaves import single_array
+from pytest_hpcinvariants.buffers.differences import Differences, dtype_name
+from pytest_hpcinvariants.buffers.masks import unpack
+from pytest_hpcinvariants.buffers.memory import Array
+from pytest_hpcinvariants.buffers.stored import formats
+from pytest_hpcinvariants.buffers.stored.assembly import NO_OWNER, Assembly, Slab
+from pytest_hpcinvariants.buffers.stored.blame import Blame
+from pytest_hpcinvariants.buffers.stored.whole import (
+    Comparison,
+    describe_mismatch,
+    describe_other,
+    describe_unreadable,
+)
+from pytest_hpcinvariants.buffers.tolerances import Tolerance
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+
+
+class DistributedResult:
+    """A global array, of which each rank holds a part."""
+
+    suffix = ".npy"
+
+    def __init__(self, assembly: Assembly, tolerance: Tolerance) -> None:
+        self._assembly, self._tolerance = assembly, tolerance
+        self.has_the_files = assembly.is_rank_0
+
+    def compare(self, path: Path) -> Comparison:
+        comparison = self._assembly.stream(functools.partial(self._compare, path))
+        if comparison.problem:
+            form = f"{dtype_name(self._assembly.dtype)}, shape {self._assembly.shape}"
+            comparison.problem = f"({form}) {comparison.problem}"
+        return comparison
+
+    def save(self, path: Path) -> None:
+        def write(slabs: Iterator[Slab]) -> None:
+            dtype, shape = self._assembly.slab_dtype, self._assembly.shape
+            with formats.new_file(path) as file:
+                formats.write_npy(file, dtype, shape, (slab.items for slab in slabs))
+
+        self._assembly.stream(write)
+
+    def with_the_files(self, work: Callable[[], T]) -> T:
+        return self._assembly.on_rank_0(work)
+
+    def _compare(self, path: Path, slabs: Iterator[Slab]) -> Comparison:
+        shape = self._assembly.shape
+        comparison = self._compare_form(path)
+        coverage = _Coverage(shape, self._tolerance)
+        found, blame = Differences(shape, self._tolerance), Blame(shape, self._assembly.bounds)
+        for slab in slabs:
+            coverage.add(slab)
+            if comparison.problem or coverage.gaps.count:
+                continue
+            # Mapped anew for each slab, or the pages that were read would add up to the whole.
+            stored, now = _map(path)[slab.box], unpack(slab.items)
+            now = np.asarray(now) if comparison.lacks_mask else now
+            if not same_memory(stored, now):
+                marked = self._tolerance.exceeded(stored, now)
+                label = functools.partial(_ranks_at, slab.box, [slab.owners])
+                found.add(slab.box, marked, stored, now, label=label)
+                blame.add(slab, marked)
+        if problem := coverage.describe():
+            return Comparison(
+                problem=problem, is_malformed=True, ranks=tuple(sorted(coverage.ranks))
+            )
+        if found.count:
+            problem = describe_mismatch(found, self._tolerance, blame.describe())
+            return Comparison(path, problem, ranks=blame.ranks)
+        return comparison
+
+    def _compare_form(self, path: Path) -> Comparison:
+        try:
+            stored = _map(path)
+        except (FileNotFoundError, formats.DamagedFileError) as error:
+            return Comparison(problem=describe_unreadable(error))
+        shape, dtype = self._assembly.shape, self._assembly.dtype
+        if stored.shape == shape and np.can_cast(stored.dtype, dtype, "equiv"):
+            lacks_mask = self._assembly.has_mask and formats.predates_masks(path)
+            return Comparison(path, lacks_mask=lacks_mask)
+        is_short = stored.ndim == len(shape) and stored.size > math.prod(shape)
+        hint = ": the parts leave a gap at its end, or the array has shrunk" * is_short
+        return Comparison(path, describe_other(stored) + hint)
+
+
+class _Coverage:
+    """Finds the items that no rank gave, and those that two ranks gave different values."""
+
+    def __init__(self, shape: tuple[int, ...], tolerance: Tolerance) -> None:
+        self._tolerance = tolerance
+        self.gaps, self._clashes = Differences(shape), Differences(shape)
+        self.ranks: set[int] = set()
+
+    def add(self, slab: Slab) -> None:
+        unowned = slab.owners == NO_OWNER
+        self.gaps.add(slab.box, unowned)
+        if sum(items.size for *_, items in slab.pieces) > unowned.size - np.count_nonzero(unowned):
+            self._add_overlaps(slab)
+
+    def describe(self) -> str:
+        problems = []
+        if self.gaps.count:
+            problems.append(
+                f"has a gap: no rank's part holds {self.gaps.share}\n{self.gaps.details()}"
+            )
+        if self._clashes.count:
+            problems.append(
+                f"has parts that overlap, and there differ {self._tolerance} in "
+                f"{self._clashes.share}\n{self._clashes.details('and')}"
+            )
+        return "\n\nIt also ".join(problems)
+
+    def _add_overlaps(self, slab: Slab) -> None:
+        rivals, rival_items = np.full_like(slab.owners, NO_OWNER), slab.items.copy()
+        for rank, index, items in slab.pieces:
+            differ = self._tolerance.exceeded(unpack(slab.items[index]), unpack(items))
+            if differ.any():
+                # By flat index, since a part may name one item twice.
+                flat = np.arange(rivals.size).reshape(rivals.shape)[index][differ]
+                rivals.reshape(-1)[flat], rival_items.reshape(-1)[flat] = rank, items[differ]
+                self.ranks.update([rank, *np.unique(slab.owners.reshape(-1)[flat]).tolist()])
+        label = functools.partial(_ranks_at, slab.box, [slab.owners, rivals])
+        sides = unpack(slab.items), unpack(rival_items)
+        self._clashes.add(slab.box, rivals != NO_OWNER, *sides, label=label)
+
+
+def _map(path: Path) -> Array:
+    array = single_array(formats.load(path))
+    assert array is not None
+    return array
+
+
+def _ranks_at(box: Box, ranks: list[Array], index: tuple[int, ...]) -> str:
+    local = tuple(i - side.start for i, side in zip(index, box, strict=True))
+    return " and ".join(f"rank {each[local]}" for each in ranks)

@@ -1,0 +1,102 @@
+"""Reads the items of any one array: numpy's, a masked one, a tensor, or an array on a GPU.
+
+`memory.as_array` gives a view of host memory or nothing. The checks that only compare contents
+come here instead, where a copy will do if there is no other way.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from pytest_hpcinvariants.buffers.masks import has_mask, mask_of, with_mask
+from pytest_hpcinvariants.buffers.memory import (
+    Array,
+    FreedMemoryError,
+    as_array,
+    is_on_gpu,
+    is_owned_by_mpi,
+)
+from pytest_hpcinvariants.buffers.ml_types import as_ml_type, is_ml_name
+
+__tracebackhide__ = True
+
+_DLPACK_CPU = (1, 0)
+_USER_DEFINED = 2  # of `numpy.dtype.isbuiltin`
+
+
+def is_array(thing: Any) -> bool:
+    """True if it offers its memory, by the buffer protocol, DLPack or CUDA's interface."""
+    if hasattr(type(thing), "__dlpack__") or hasattr(thing, "__cuda_array_interface__"):
+        return True
+    if is_owned_by_mpi(thing):  # It may be freed, and then must not be touched.
+        return True
+    try:
+        memoryview(thing).release()
+    except TypeError:
+        return False
+    except (ValueError, BufferError):  # Reading it will say what is wrong.
+        pass
+    return True
+
+
+def read_array(buffer: Any) -> Array:
+    """The items as a numpy array, with their mask if they have one. It is a view where possible."""
+    array = as_array(buffer if isinstance(buffer, np.ndarray) else _on_the_host(buffer))
+    if array.dtype.isbuiltin == _USER_DEFINED:
+        array = as_ml_type(array, array.dtype.name)
+    if isinstance(buffer, np.ndarray) and has_mask(buffer):
+        return with_mask(array, mask_of(buffer))
+    return array
+
+
+def _on_the_host(buffer: Any) -> Any:
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if torch is not None and isinstance(buffer, torch.Tensor):
+        return _from_torch(torch, buffer)
+    if jax is not None and isinstance(buffer, jax.Array):
+        return _from_jax(jax, buffer)
+    return _from_gpu(buffer) if is_on_gpu(buffer) else buffer
+
+
+def _from_torch(torch: Any, tensor: Any) -> Any:
+    # DLPack refuses tensors that need a gradient, and numpy's side of it refuses bfloat16.
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if not is_ml_name(name):
+        return tensor.numpy()
+    bits = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    return as_ml_type(bits.numpy(), name)
+
+
+def _from_jax(jax: Any, array: Any) -> Array:
+    if array.is_deleted():
+        raise FreedMemoryError("JAX has deleted this array, as it does with a donated argument")
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array)
+
+
+def _from_gpu(buffer: Any) -> Array:
+    try:
+        return np.from_dlpack(_HostCopy(buffer))
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"this {type(buffer).__name__} is a GPU array that DLPack could not copy ({error}): "
+            "copy it to the host (.get() or .copy_to_host()) and check the copy"
+        ) from None
+
+
+class _HostCopy:
+    """Asks an array for a copy on the host, which numpy can do itself only since version 2.1."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._array.__dlpack__(**{**options, "dl_device": _DLPACK_CPU, "copy": True})
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU

@@ -1,0 +1,145 @@
+"""What one call of `buffers.assert_stored` does with its golden file, where the test runs.
+
+It either checks the result, and keeps the evidence of a mismatch, or proposes it for an update.
+With `part=` each step is a collective, so nothing here may branch on what only one rank knows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import uuid
+from pathlib import Path
+
+import pytest
+
+from pytest_hpcinvariants.buffers.stored.distributed import DistributedResult
+from pytest_hpcinvariants.buffers.stored.updates import Proposal
+from pytest_hpcinvariants.buffers.stored.whole import Comparison, WholeResult
+from pytest_hpcinvariants.buffers.tolerances import Tolerance
+from pytest_hpcinvariants.findings import Finding, Report
+from pytest_hpcinvariants.frames import user_location
+from pytest_hpcinvariants.plugins.bandwidth import PLOTS
+from pytest_hpcinvariants.plugins.buffers.file_names import (
+    CANDIDATES_FOLDER,
+    FAILURES_FOLDER,
+    golden_stem,
+    id_in_module,
+    make_untracked,
+    shown,
+)
+from pytest_hpcinvariants.plugins.buffers.keys import PROPOSALS, UPDATE_FLAG, USED_FILES
+from pytest_hpcinvariants.plugins.checks import checks_for
+from pytest_hpcinvariants.plugins.mpi.marker import is_marked
+from pytest_hpcinvariants.plugins.options import get_option
+from pytest_hpcinvariants.plugins.ranks import WORLD
+
+__tracebackhide__ = True
+
+
+class GoldenFile:
+    """The file of one result. If `shared`, it is the same for all ranks and rank counts."""
+
+    def __init__(
+        self,
+        item: pytest.Item,
+        name: str,
+        result: WholeResult | DistributedResult,
+        tolerance: Tolerance,
+        shared: bool,
+    ) -> None:
+        self._item, self._name, self._result, self._tolerance = item, name, result, tolerance
+        self._checks = checks_for(item)
+        world = item.config.stash.get(WORLD, None)
+        place = (world.size, world.rank) if world else None
+        test = id_in_module(item, world.size if world else None)
+        # `mpiexec pytest` runs unmarked tests on ranks too, and they must find their usual files.
+        is_own = is_marked(item) and not shared
+        stem = golden_stem(item.path, test, name, place if is_own else None)
+        self._path = Path(f"{stem}{result.suffix}")
+        # Ranks that share a golden file must not share the file of a failure.
+        own_name = golden_stem(item.path, test, name, place).name + result.suffix
+        self._failure = item.path.parent / FAILURES_FOLDER / stem.parent.name / own_name
+        is_one_of_many = world and world.size > 1 and isinstance(result, WholeResult)
+        self._author = (
+            f"{item.name} on rank {world.rank}" if world and is_one_of_many else item.name
+        )
+
+    def check(self) -> Report:
+        comparison = self._result.compare(self._path)
+        if self._result.has_the_files:
+            self._checks.tell_run(USED_FILES, str(comparison.file or self._path))
+        if comparison.is_malformed:
+            return self._mismatch(comparison)
+        if get_option(self._item.config, UPDATE_FLAG, bool, False):
+            self._propose(comparison)
+        elif comparison.problem:
+            remedy = f"If the result is right, {UPDATE_FLAG} writes it to\n  {shown(self._path)}"
+            return self._mismatch(comparison, *self._keep_evidence(comparison), remedy)
+        elif comparison.lacks_mask:
+            self._checks.note(
+                f"the mask of {self._name!r} was not compared, since its file is from before masks "
+                f"were stored: run once with {UPDATE_FLAG}"
+            )
+        if self._result.has_the_files:
+            with contextlib.suppress(OSError):
+                self._failure.unlink()  # That of an earlier run would now mislead.
+        return Report()
+
+    def _mismatch(self, comparison: Comparison, *advice: str) -> Report:
+        message = f"{self._name!r} {comparison.problem}\n\n" + "\n".join(advice)
+        finding = Finding(
+            "stored-mismatch", message.rstrip(), "error", comparison.ranks, user_location()
+        )
+        return Report([finding])
+
+    def _propose(self, comparison: Comparison) -> None:
+        is_satisfied = not comparison.problem and not comparison.lacks_mask
+        contents = comparison.file
+        if not (is_satisfied and self._tolerance.bitwise):
+            folder = self._item.path.parent / CANDIDATES_FOLDER
+            contents = folder / f"{uuid.uuid4().hex}{self._result.suffix}"
+            self._result.with_the_files(lambda: make_untracked(folder))
+            self._result.save(contents)
+        if self._result.has_the_files:
+            rtol, atol = (
+                b if b is None else float(b) for b in dataclasses.astuple(self._tolerance)
+            )
+            proposal = Proposal(
+                str(self._path), self._name, self._author, str(contents), is_satisfied, rtol, atol
+            )
+            self._checks.tell_run(PROPOSALS, dataclasses.asdict(proposal))
+
+    def _keep_evidence(self, comparison: Comparison) -> list[str]:
+        """Save the failing result and perhaps a picture. Give the lines that say where."""
+        stored = comparison.file
+        if stored is None:
+            return []
+        try:
+            self._result.with_the_files(lambda: make_untracked(self._failure.parent))
+            self._result.save(self._failure)
+        except OSError as error:
+            return [f"The failing result could not be saved: {error}"]
+        return self._result.with_the_files(
+            lambda: [
+                f"The failing result is saved in\n  {shown(self._failure)}",
+                *self._plot(stored),
+            ]
+        )
+
+    def _plot(self, stored: Path) -> list[str]:
+        folder = self._item.config.stash.get(PLOTS, None)
+        if folder is None:
+            return []
+        from pytest_hpcinvariants.buffers.stored.plot import draw
+
+        figure = draw(self._name, stored, self._failure, self._tolerance)
+        if figure is None:
+            return []
+        path = folder / self._failure.with_suffix(".png").name
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            figure.savefig(path, dpi=100)
+        except OSError as error:
+            return [f"A picture of the difference could not be saved: {error}"]
+        return [f"A picture of the difference is in\n  {shown(path)}"]
