@@ -31,7 +31,8 @@ def with_mask(data: Array, mask: Array) -> Array:
 
 def visible(array: Array) -> Array:
     """The data with zeros under the mask, where numpy leaves whatever happened to be there."""
-    return np.asarray(np.ma.filled(array, np.zeros((), array.dtype)[()]))
+    zero: Any = np.zeros((), array.dtype)
+    return np.asarray(np.ma.filled(array, zero))
 
 
 def packed_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
