@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,9 +17,9 @@ from _pytest.runner import runtestprotocol
 from _pytest.skipping import Xfail, evaluate_skip_marks, xfailed_key
 
 
-def run_unreported(item: pytest.Item, next_item: pytest.Item | None) -> None:
+def run_unreported(item: pytest.Item, next_item: pytest.Item | None) -> list[pytest.TestReport]:
     """The public hook also feeds every reporter, which on a rank nobody reads."""
-    runtestprotocol(item, log=False, nextitem=next_item)
+    return runtestprotocol(item, log=False, nextitem=next_item)
 
 
 def end_scopes(item: pytest.Item, next_item: pytest.Item | None) -> None:
@@ -97,13 +97,33 @@ def fixture_functions(item: pytest.Function) -> list[Callable[..., object]]:
     return [definition.func for overrides in definitions for definition in overrides]
 
 
+def wider_values(item: pytest.Function) -> list[object]:
+    """What the fixtures that outlive the test have given it."""
+    definitions = [
+        overrides[-1] for name in item.fixturenames if (overrides := _definitions(item, name))
+    ]
+    return [d.cached_result[0] for d in definitions if d.scope != "function" and d.cached_result]
+
+
+def _definitions(item: pytest.Function, name: str) -> Sequence[Any]:
+    """A plugin may add a name after collection, as pytest-asyncio does for the test's loop."""
+    known = item._fixtureinfo.name2fixturedefs.get(name)
+    node: Any = item if pytest.version_tuple >= (8, 1) else item.nodeid
+    return known or item.session._fixturemanager.getfixturedefs(name, node) or ()
+
+
+def add_last_finalizer(item: pytest.Item, finalizer: Callable[[], object]) -> None:
+    """It runs when the test's own fixtures are torn down, and before any wider one is."""
+    item.session._setupstate.stack[item][0].insert(0, finalizer)
+
+
 @contextlib.contextmanager
 def only_wider_fixtures(item: pytest.Function) -> Iterator[None]:
     """Around the setup phase: build no function-scoped fixture, and leave no teardown of ours."""
 
     def fill_wider_fixtures() -> None:
         for name in item.fixturenames:
-            overrides = item._fixtureinfo.name2fixturedefs.get(name)
+            overrides = _definitions(item, name)
             # An unknown name is asked for too, so that it is the usual error of the setup.
             if name != "request" and (not overrides or overrides[-1].scope != "function"):
                 item.funcargs[name] = item._request.getfixturevalue(name)
@@ -120,29 +140,33 @@ def only_wider_fixtures(item: pytest.Function) -> Iterator[None]:
 def finalizers_set_aside(item: pytest.Item) -> Iterator[None]:
     """Inside the block, pytest takes the test for one that has not been set up."""
     stack = item.session._setupstate.stack
-    finalizers = stack.pop(item)
+    set_aside: dict[Any, Any] = {item: stack.pop(item)} if item in stack else {}
     try:
         yield
     finally:
-        stack[item] = finalizers
+        stack.update(set_aside)
 
 
-def set_up_again(item: pytest.Function) -> None:
-    """Build the test's function-scoped fixtures, and a new instance of its class."""
+def new_request(item: pytest.Function) -> None:
+    """Have the next setup build new function-scoped fixtures, and a new instance of the class."""
     if item.cls is not None:
         vars(item).pop("_instance", None)
         item._obj = None
     item._initrequest()
-    item.session._setupstate.setup(item)
 
 
-def take_finalizers(item: pytest.Item) -> Iterator[Callable[[], object]]:
+def take_finalizers(item: pytest.Function) -> Iterator[Callable[[], object]]:
     """The test's own finalizers, the newest first. One may add another as it runs."""
     stack = item.session._setupstate.stack
     finalizers, _ = stack.get(item, ([], None))
     while finalizers:
         yield finalizers.pop()
     stack.pop(item, None)
+    # A fixture whose setup was cut short has no result, and so pytest has not finished it.
+    for name in item.fixturenames:
+        for definition in _definitions(item, name):
+            if definition.scope == "function":
+                definition._finalizers.clear()
 
 
 def raise_unittest_failure(item: pytest.Item) -> None:

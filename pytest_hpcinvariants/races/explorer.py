@@ -1,273 +1,284 @@
-"""Runs a test under one schedule after another."""
+"""Searches the schedules of one test, and comes to one result.
+
+The plain schedule runs twice, to see that the test repeats. The first pass then races the waits
+of the code under test, and the second the test's own waits as well. A schedule that fails is
+cross-checked and run again before it is reported.
+"""
 
 from __future__ import annotations
 
-import asyncio
-import concurrent.futures
-import contextlib
-import contextvars
 import dataclasses
-import gc
-import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
 
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.races.backends import asyncio_loops, clocks, locks, simpy_events, threads
-from pytest_hpcinvariants.races.judging import Allowed, Judgement, ScheduleFailure, explain, judge
-from pytest_hpcinvariants.races.runtime import affinity
-from pytest_hpcinvariants.races.runtime.interruptions import Interruptions
-from pytest_hpcinvariants.races.runtime.origins import Sources
-from pytest_hpcinvariants.races.runtime.patching import Patches
-from pytest_hpcinvariants.races.runtime.record import RaisedError, ScheduleRecord
-from pytest_hpcinvariants.races.runtime.scheduler import (
-    ScheduleOver,
-    Scheduler,
-    real_is_alive,
-    real_join,
+from pytest_hpcinvariants.races.judging.causes import Cause, HonestTimeouts, judge
+from pytest_hpcinvariants.races.judging.cross_check import Blame, CrossCheck
+from pytest_hpcinvariants.races.judging.explaining import (
+    ScheduleFailure,
+    explain,
+    first_difference,
+    moved_waits,
 )
-from pytest_hpcinvariants.races.runtime.watchdog import Watchdog
+from pytest_hpcinvariants.races.runtime.record import Halt, ScheduleRecord
+from pytest_hpcinvariants.races.runtime.tracing import SetFinder
+from pytest_hpcinvariants.races.schedule_runner import RepeatableTest, ScheduleRunner
 from pytest_hpcinvariants.races.search.choices import Choices, Plan, ScheduleSearch
 from pytest_hpcinvariants.races.search.tokens import ReplayToken
+from pytest_hpcinvariants.races.settings import MARKER_BUDGET, SUITE_BUDGET, RaceSettings
 from pytest_hpcinvariants.wording import plural
 
-# The default budget: so many schedules, or fewer if they are long, or slow for another reason.
-_MOST_SCHEDULES = 3_000
-_FEWEST_SCHEDULES = 50
-_STEPS_IN_ALL = 150_000
-_MOST_SECONDS = 60
-_OUTSIDER_GRACE = 0.5
-
+# How often a failed schedule is tried again, in a test that a set keeps from repeating.
+_TRIES_WITH_A_SET = 20
 _DETERMINISM_ADVICE = (
     "Each run must do the same under the same schedule. Look for state that outlives a run\n"
-    "(a global, a cache, a wider-scoped fixture), unseeded random numbers, or real I/O."
+    "(a global, a cache, a wider-scoped fixture), a loop over a set of objects, a random\n"
+    "generator with no seed, or real I/O."
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class RaceSettings:
-    """The marker's keywords."""
-
-    schedules: int | None = None
-    preemptions: int = 2
-    deadlines: int = 2
-    allow: Allowed = (TimeoutError, asyncio.TimeoutError, concurrent.futures.TimeoutError)
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for name, least in (("schedules", 1), ("preemptions", 0), ("deadlines", 0), ("seed", 0)):
-            value = getattr(self, name)
-            if (type(value) is not int or value < least) and (name, value) != ("schedules", None):
-                raise ValueError(f"{name}={value!r} must be a whole number, {least} or more")
-        given: object = self.allow
-        allow = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
-        if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in allow):
-            raise ValueError(f"allow={given!r} must be an exception class, or a tuple of them")
-        object.__setattr__(self, "allow", allow)
 
 
 @dataclasses.dataclass
 class SearchOutcome:
+    """The figures of a search, and what it found."""
+
     schedules: int = 0
     injected: int = 0
     honest_timeouts: int = 0
     #: None for a search that a failure cut short, and for a replay.
     exhausted: bool | None = None
+    #: Its finding may be a warning.
     failure: ScheduleFailure | None = None
+    #: The set that made runs of one schedule differ. The search went on, but cannot be exhausted.
+    unordered_set: str | None = None
 
 
-@dataclasses.dataclass
+class _SearchOver(Exception):
+    """Carries the failure that ends a search."""
+
+
 class Explorer:
-    """Explores one test. Each of its `stages` runs in every schedule, even after a failure."""
+    """Explores one test, with `search()` or `replay(token)`.
 
-    stages: Sequence[Callable[[], None]]
-    is_test_file: Callable[[str], bool]
-    settings: RaceSettings = RaceSettings()
-    #: Begins the test's replay tokens.
-    test_id: str = "0" * 8
-    #: Whether an exception is to be passed on as it is, such as a skip.
-    ends_search: Callable[[BaseException], bool] = lambda error: False
+    With `unmarked`, as under `--hpc-races`, the test's author has not asked for a search. Then the
+    budget is smaller, and what is not certainly the code's fault is only a warning.
+    """
 
-    def __post_init__(self) -> None:
-        self.outcome = SearchOutcome()
-        self._sources = Sources(self.is_test_file)
-        self._watchdog = Watchdog()
-        self._interruptions = Interruptions(self._sources, self._end_schedule)
+    def __init__(self, test: RepeatableTest, settings: RaceSettings, unmarked: bool = False):
+        self._test_id = test.id
+        self._settings = settings
+        self._unmarked = unmarked
+        self._budget = SUITE_BUDGET if unmarked else MARKER_BUDGET
+        self._runner = ScheduleRunner(test, settings.seed)
+        self._runner.refuses_real_world = unmarked
+        self._honest = HonestTimeouts(settings, self._runner.sources)
+        self._cross_check = CrossCheck(self._runner, self._honest, unmarked)
+        self._outcome = SearchOutcome()
+        self._reached_deadline = self._reached_own_wait = False
 
-    def search(self) -> None:
-        with self._in_control() as patches:
-            self.outcome.failure = self._search(patches)
+    def search(self) -> SearchOutcome:
+        with self._runner.in_control():
+            try:
+                self._search()
+            except _SearchOver as over:
+                self._outcome.failure, self._outcome.exhausted = over.args[0], None
+        return self._outcome
 
-    def replay(self, plan: Plan) -> None:
-        with self._in_control():
-            record, judgement = self._run(Choices(plan))
+    def replay(self, token: ReplayToken) -> SearchOutcome:
+        def run() -> ScheduleRecord:
+            return self._runner.run(Choices(token.plan), token.races_own_waits)
+
+        with self._runner.in_control():
+            record = run()
+            if not record.choices.followed_plan:
+                record = run()  # The first run in a process may have more to set up.
+            cause = self._cause(record)
+            if cause is not None and record.choices.followed_plan:
+                self._runner.settle_in()
+                cause = cause if self._cross_check.blame(record, cause) else None
+        self._count(record, failed=cause is not None)
         if not record.choices.followed_plan:
             message = (
-                f"the token {ReplayToken(self.test_id, plan)} no longer fits the code: the test "
-                "took other steps than when it was made.\n"
-                "Run without --hpc-replay to search afresh."
+                f"the token {token} no longer fits the code: the test took other steps than when "
+                "it was made.\nRun without --hpc-replay to search afresh."
             )
-            self.outcome.failure = ScheduleFailure(Finding("nondeterministic", message))
-        elif judgement.cause is not None:
-            self.outcome.failure = self._explain(record, judgement)
+            self._outcome.failure = ScheduleFailure(Finding("nondeterministic", message))
+        elif cause is not None:
+            self._outcome.failure = self._explain(record, cause)
+        return self._outcome
 
-    def _search(self, patches: Patches) -> ScheduleFailure | None:
-        settings, outcome, started = self.settings, self.outcome, time.monotonic()
-        first, judgement = self._run(Choices(Plan()))
-        if judgement.cause is not None:
-            return self._explain(first, judgement)
-        # This run only checks the first, and is no new schedule.
-        again, judgement = self._run(Choices(Plan()), counted=False)
-        if judgement.cause is not None or again.choices.checksum != first.choices.checksum:
-            return self._nondeterministic(again, judgement, _first_difference(first, again))
-        # Only now: a library that the first run imports may size its own threads by the affinity.
-        affinity.pin(patches)
-        affordable = max(_FEWEST_SCHEDULES, int(_STEPS_IN_ALL / (first.steps + 1)))
-        budget = settings.schedules or min(_MOST_SCHEDULES, affordable)
+    def _search(self) -> None:
+        plain = self._run_plain()
+        self._runner.settle_in()
+        if self._unmarked:
+            self._runner.step_limit = 3_000 + 10 * plain.steps
+        exhausted = self._run_pass(plain)
+        checked_code = self._reached_deadline
+        races_own = self._reached_own_wait and self._settings.own_waits != "guard"
+        if races_own and self._outcome.failure is None:
+            # Its plain schedule is the same, but offers more departures.
+            plain = self._runner.run(Choices(Plan()), races_own_waits=True)
+            only_warns = checked_code and self._settings.own_waits == "auto"
+            exhausted &= self._run_pass(plain, only_warns)
+        self._outcome.exhausted = exhausted and self._outcome.unordered_set is None
+        if self._outcome.failure is None:
+            self._require_checked(checked_code or races_own)
+
+    def _run_plain(self) -> ScheduleRecord:
+        """Run the plain schedule until it has passed twice in the same way."""
+        first = self._runner.run(Choices(Plan()))
+        if self._cause(first) is not None and self._runner.random.was_drawn_from():
+            self._runner.random.uses_given_states = True
+            first = self._runner.run(Choices(Plan()))
+        cause = self._cause(first)
+        self._count(first, failed=cause is not None)
+        if cause is not None:
+            raise _SearchOver(self._explain(first, cause))
+        again = self._runner.run(Choices(Plan()))
+        if len(again.rows) < len(first.rows) and self._cause(again) is None:
+            # The first run may have filled a cache.
+            first, again = again, self._runner.run(Choices(Plan()))
+        if self._cause(again) is not None:
+            raise _SearchOver(self._nondeterministic(again, first_difference(first, again)))
+        if again.choices.checksum != first.choices.checksum:
+            self._require_a_set_to_blame(again, first_difference(first, again))
+        return again
+
+    def _run_pass(self, plain: ScheduleRecord, only_warns: bool = False) -> bool:
+        """Search from this plain schedule. True if no schedule within the bounds is left."""
+        settings, started = self._settings, time.monotonic()
+        budget = settings.schedules or self._budget.schedules(plain.steps)
         search = ScheduleSearch(budget, settings.preemptions, settings.deadlines, settings.seed)
-        search.learn(first.choices)
-        reached = first.clock.reached_deadline
-        while choices := search.next():
-            record, judgement = self._run(choices)
-            if not choices.followed_plan:
-                return self._nondeterministic(record, judgement, "it took other steps than before.")
-            if judgement.cause is not None:
-                return self._confirm(record, judgement)
-            search.learn(choices)
-            reached |= record.clock.reached_deadline
-            if settings.schedules is None and time.monotonic() - started > _MOST_SECONDS:
-                break
-        outcome.exhausted = search.exhausted
-        return _nothing_checked(outcome, reached)
+        search.learn(plain.choices)
+        try:
+            while choices := search.next():
+                record = self._runner.run(choices, plain.clock.races_own_waits)
+                search.learn(choices, go_on=self._examine(record))
+                if not settings.schedules and time.monotonic() - started > self._budget.seconds:
+                    break
+        except _SearchOver as over:
+            if not only_warns or self._unmarked:
+                raise
+            failure = over.args[0]
+            if failure.finding.rule in ("deadline-race", "deadlock"):
+                raise _SearchOver(_as_warning(failure)) from None
+            return False
+        return search.exhausted
 
-    def _confirm(self, record: ScheduleRecord, judgement: Judgement) -> ScheduleFailure:
-        """Blame the schedule only if it fails again."""
-        if not isinstance(judgement.cause, RaisedError):
-            return self._explain(record, judgement)
-        again, second = self._run(Choices(record.choices.taken), counted=False)
-        if second.cause is None or not again.choices.followed_plan:
-            return self._nondeterministic(record, judgement, "it failed once and then did not.")
+    def _examine(self, record: ScheduleRecord) -> bool:
+        """Judge one schedule. False if it failed, so that departing further would tell nothing."""
+        cause = self._cause(record)
+        if not record.choices.followed_plan:
+            self._require_a_set_to_blame(record, "it took other steps than before.")
+        blame = Blame.NONE if cause is None else self._blame(record, cause)
+        self._count(record, failed=blame != Blame.NONE)
+        if cause is None or blame == Blame.NONE:
+            return cause is None or self._cause(record) is None
+        is_doubtful = self._unmarked and (blame == Blame.UNCLEAR or _needs_own_waits(record, cause))
+        if not is_doubtful:
+            raise _SearchOver(self._confirm(record, cause))
+        if self._outcome.failure is None:  # The search goes on, as it may still find an error.
+            self._outcome.failure = _as_warning(self._confirm(record, cause))
+        return False
+
+    def _blame(self, record: ScheduleRecord, cause: Cause) -> Blame:
+        if self._unmarked and isinstance(cause, Halt) and cause.ran_out_of_steps:
+            return Blame.NONE  # The limit is low here, so it may only have been long.
+        return self._cross_check.blame(record, cause)
+
+    def _confirm(self, record: ScheduleRecord, cause: Cause) -> ScheduleFailure:
+        """Blame the schedule only if it fails again, and no earlier one has done the damage."""
+        if isinstance(cause, Halt) and cause.rule == "uncontrolled":
+            return self._explain(record, cause)
+        for _ in range(_TRIES_WITH_A_SET if self._outcome.unordered_set else 1):
+            again = self._runner.run(Choices(record.choices.taken), record.clock.races_own_waits)
+            if again.choices.followed_plan and (second := self._cause(again)):
+                break
+        else:
+            raise _SearchOver(self._nondeterministic(record, "it failed once and then did not."))
+        if self._unmarked and self._cause(plain := self._runner.run(Choices(Plan()))):
+            raise _SearchOver(self._nondeterministic(plain, "it passed at first, and now fails."))
         return self._explain(again, second)
 
-    def _explain(self, record: ScheduleRecord, judgement: Judgement) -> ScheduleFailure:
-        assert judgement.cause is not None
-        replay = ReplayToken(self.test_id, record.choices.taken).advice()
-        return explain(record, judgement.cause, self.settings.allow, replay)
+    def _require_a_set_to_blame(self, record: ScheduleRecord, how: str) -> None:
+        """Runs that differ in the order of a set are all real, so the search can go on."""
+        if self._outcome.unordered_set is None:
+            failure = self._nondeterministic(record, how)
+            if failure.finding.rule == "nondeterministic":
+                finder = SetFinder(self._runner.sources)
+                self._runner.run(Choices(Plan()), tracer=finder)
+                self._outcome.unordered_set = finder.found
+            if self._outcome.unordered_set is None:
+                raise _SearchOver(failure)
 
-    def _nondeterministic(
-        self, record: ScheduleRecord, judgement: Judgement, how: str
-    ) -> ScheduleFailure:
-        if record.halt is not None and record.halt.rule == "uncontrolled":
-            return self._explain(record, judgement)
-        message = f"the test is not deterministic: under the same schedule {how}\n"
-        failure = (
-            explain(record, judgement.cause, self.settings.allow, "") if judgement.cause else None
+    def _require_checked(self, reached: bool) -> None:
+        schedules = plural(self._outcome.schedules, "schedule")
+        if not reached:
+            message = (
+                f"no deadline was reached in {schedules}: the code under test never blocked in a "
+                f"timed wait, and no timers tied.\n{self._advice_on_own_waits()}\n"
+                "In a simpy model, make the completion fall on the very instant of the timeout."
+            )
+        elif self._outcome.honest_timeouts == self._outcome.schedules:
+            message = f"the test timed out in each of its {schedules}, so its assertions never ran"
+        else:
+            return
+        raise _SearchOver(ScheduleFailure(Finding("nothing-checked", message)))
+
+    def _advice_on_own_waits(self) -> str:
+        if self._settings.own_waits != "guard":
+            return "Nor did the test itself wait or sleep while anything else went on."
+        return (
+            'With own_waits="guard", a timed wait in test code is never raced. To race one, put '
+            "it in `with deadline_race.raced():`."
         )
+
+    def _cause(self, record: ScheduleRecord) -> Cause | None:
+        cause = judge(record, self._honest).cause
+        if cause is None or record.real_world is None:
+            return cause
+        if isinstance(cause, Halt) and cause.rule == "uncontrolled":
+            return cause
+        # The virtual clock runs ahead of anything real, which is enough to fail a correct test.
+        if not record.clock.now and not isinstance(cause, Halt):
+            return cause
+        failed = self._explain(record, cause).finding.message.splitlines()[0].rstrip(":")
+        reason = f"the test {record.real_world}, which does not keep to the virtual clock"
+        advice = f"It then failed, perhaps for that reason alone: {failed}"
+        return Halt("uncontrolled", reason, advice=advice, progress=cause.progress)
+
+    def _count(self, record: ScheduleRecord, failed: bool) -> None:
+        judgement = judge(record, self._honest)
+        self._outcome.schedules += 1
+        self._outcome.injected += len(record.clock.injected)
+        self._outcome.honest_timeouts += not failed and bool(judgement.timeouts or judgement.cause)
+        self._reached_deadline |= record.clock.reached_deadline
+        self._reached_own_wait |= record.clock.reached_own_wait
+
+    def _explain(self, record: ScheduleRecord, cause: Cause) -> ScheduleFailure:
+        token = ReplayToken(self._test_id, record.choices.taken, record.clock.races_own_waits)
+        return explain(record, cause, self._honest, token.advice())
+
+    def _nondeterministic(self, record: ScheduleRecord, how: str) -> ScheduleFailure:
+        cause = self._cause(record)
+        failure = None if cause is None else self._explain(record, cause)
+        if failure is not None and failure.finding.rule == "uncontrolled":
+            return failure
+        message = f"the test is not deterministic: under the same schedule {how}\n"
         if failure is not None:
             message += f"That run failed: {failure.finding.message.splitlines()[0].rstrip(':')}\n"
-        finding = Finding("nondeterministic", message + _DETERMINISM_ADVICE)
+        found = self._outcome.unordered_set
+        message += f"The likely cause is {found}." if found else _DETERMINISM_ADVICE
+        finding = Finding("nondeterministic", message)
         return ScheduleFailure(finding, traceback=failure.traceback if failure else None)
 
-    @contextlib.contextmanager
-    def _in_control(self) -> Iterator[Patches]:
-        with self._interruptions.deferring(), self._watchdog.watching(), Patches() as patches:
-            for back_end in (threads, asyncio_loops, simpy_events):
-                back_end.install(patches)
-            patches.swap_everywhere(clocks.swaps() + locks.swaps())
-            locks.install(patches)
-            yield patches
 
-    def _end_schedule(self) -> None:
-        if self._watchdog.scheduler is not None:
-            self._watchdog.scheduler.end_at_next_step()
-
-    def _run(self, choices: Choices, counted: bool = True) -> tuple[ScheduleRecord, Judgement]:
-        record = ScheduleRecord(choices, self._sources)
-        scheduler = self._watchdog.scheduler = Scheduler(record)
-        # A collection would run finalizers, which may take locks, at no fixed point.
-        collects = gc.isenabled()
-        gc.disable()
-        try:
-            contextvars.copy_context().run(self._run_stages, scheduler)
-        finally:
-            self._watchdog.scheduler = None
-            if collects:
-                gc.enable()
-        self._interruptions.raise_pending()
-        if scheduler.interruption is not None:
-            raise scheduler.interruption
-        for raised in record.errors:
-            if self.ends_search(raised.error):
-                raise raised.error
-        judgement = judge(record, self.settings.allow)
-        if scheduler.intrusion is not None:
-            record.close(scheduler.intrusion)
-            record.halt = judgement.cause = scheduler.intrusion
-        if counted:
-            self.outcome.schedules += 1
-            self.outcome.injected += len(record.clock.injected)
-            self.outcome.honest_timeouts += judgement.timed_out and judgement.cause is None
-        return record, judgement
-
-    def _run_stages(self, scheduler: Scheduler) -> None:
-        main, record = scheduler.main, scheduler.record
-        scheduler.enter(main)
-        try:
-            for stage in (*self.stages, scheduler.wait_for_threads):
-                try:
-                    stage()
-                except ScheduleOver:
-                    pass
-                except BaseException as error:
-                    if isinstance(error, KeyboardInterrupt) or self.ends_search(error):
-                        scheduler.interrupt(error)
-                    record.end(error, main.name, main.origin)
-                    scheduler.shorten()
-        finally:
-            scheduler.unwind_others()
-            scheduler.leave(main)
-        if scheduler.outsiders and not self.outcome.schedules and (record.halt or record.errors):
-            # The virtual clock has outrun any real thread that the test was waiting for.
-            end = time.monotonic() + _OUTSIDER_GRACE
-            while scheduler.intrusion is None and time.monotonic() < end:
-                time.sleep(0.01)
-        for controlled in scheduler.by_thread.values():
-            if not controlled.finished and record.halt is not None:
-                real_join(controlled.thread, _OUTSIDER_GRACE)  # A teardown may have freed it.
-            if real_is_alive(controlled.thread) and not controlled.finished:
-                threads.forget(controlled.thread)
-                scheduler.report_leftover(controlled)
+def _needs_own_waits(record: ScheduleRecord, cause: Cause) -> bool:
+    own = [wait.is_own for wait in moved_waits(record, cause)]
+    return any(own) and (record.clock.races_own_waits or all(own))
 
 
-def _first_difference(first: ScheduleRecord, second: ScheduleRecord) -> str:
-    def step(record: ScheduleRecord, index: int) -> str:
-        return (
-            f"{record.rows[index].who}: {record.rows[index]}"
-            if index < len(record.rows)
-            else "the end"
-        )
-
-    steps = [[(row.origin, row.action.split()[0]) for row in r.rows] for r in (first, second)]
-    for index, (one, other) in enumerate(itertools.zip_longest(*steps)):
-        if one != other:
-            return (
-                f"two runs parted at step {index + 1}:\n\n"
-                f"  first run:   {step(first, index)}\n  second run:  {step(second, index)}\n"
-            )
-    return "two runs went different ways."
-
-
-def _nothing_checked(outcome: SearchOutcome, reached: bool) -> ScheduleFailure | None:
-    schedules = plural(outcome.schedules, "schedule")
-    if not reached:
-        message = (
-            f"no deadline was reached in {schedules}: the code under test never blocked in a "
-            "timed wait, and no timers tied.\nA timed wait in test code is a guard, and is never "
-            "raced. To race it, put it in `with deadline_race.raced():`.\n"
-            "In a simpy model, make the completion fall on the very instant of the timeout."
-        )
-    elif outcome.honest_timeouts == outcome.schedules:
-        message = f"the test timed out in each of its {schedules}, so its assertions never ran"
-    else:
-        return None
-    return ScheduleFailure(Finding("nothing-checked", message))
+def _as_warning(failure: ScheduleFailure) -> ScheduleFailure:
+    """Every warning of a search has the one rule, by which it can be silenced."""
+    finding = dataclasses.replace(failure.finding, rule="deadline-race", severity="warning")
+    if failure.finding.rule == "deadlock":
+        finding = dataclasses.replace(finding, message=f"a deadlock: {finding.message}")
+    return ScheduleFailure(finding)

@@ -4,26 +4,28 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hpcinvariants.races.explorer import Explorer, RaceSettings
+from pytest_hpcinvariants.races.explorer import Explorer
+from pytest_hpcinvariants.races.schedule_runner import RepeatableTest
+from pytest_hpcinvariants.races.search.tokens import ReplayToken
+from pytest_hpcinvariants.races.settings import RaceSettings
 
 
 @pytest.fixture
 def explore():
     """`explore(test, **keywords)` searches in this process, and gives the outcome.
 
-    Files named test_* are test code. The outcome gains `rule` and `message`, None on a pass.
+    Files named test_* are test code, whose own waits are guards unless `own_waits` says so.
+    The outcome gains `rule` and `message`, None on a pass.
     """
 
-    def explore(test, replay=None, **keywords):
+    def explore(test, replay=None, unmarked=False, own_waits="guard", **keywords):
         threads = set(threading.enumerate())
-        explorer = Explorer(
-            [test], lambda f: Path(f).name.startswith("test_"), RaceSettings(**keywords)
-        )
+        stages = RepeatableTest([test], lambda f: Path(f).name.startswith("test_"), shared=[test])
+        explorer = Explorer(stages, RaceSettings(own_waits=own_waits, **keywords), unmarked)
         if replay is None:
-            explorer.search()
+            outcome = explorer.search()
         else:
-            explorer.replay(replay)
-        outcome = explorer.outcome
+            outcome = explorer.replay(ReplayToken(stages.id, replay, own_waits != "guard"))
         outcome.rule = outcome.failure and outcome.failure.finding.rule
         outcome.message = outcome.failure and outcome.failure.finding.message
         outcome.leftovers = set(threading.enumerate()) - threads

@@ -69,7 +69,7 @@ class TestHonestTimeouts:
             spawn(items.put, 1)
             subjects.call(items.get, timeout=30)
 
-        assert "add Empty to the marker's allow=" in explore(test).message
+        assert "add Empty to the marker's allow=" in explore(test, allow=OSError).message
         assert explore(test, allow=queue.Empty).rule is None
 
     def test_allow_replaces_the_default(self, after_timeout):
@@ -184,9 +184,10 @@ def test_a_schedule_that_never_ends(explore, subjects, monkeypatch):
 @pytest.mark.usefixtures("impatient")
 class TestOutsideOurControl:
     def test_a_lock_made_before_the_test(self, explore):
-        real = threading.Lock()
+        out_of_sight = itertools.repeat(threading.Lock())
 
         def hold():
+            real = next(out_of_sight)
             with real:
                 time.sleep(1)
 
@@ -220,7 +221,7 @@ class TestOutsideOurControl:
 
 
 def test_a_thread_from_before_the_test(explore, monkeypatch):
-    monkeypatch.setattr("pytest_hpcinvariants.races.explorer._OUTSIDER_GRACE", 30)
+    monkeypatch.setattr("pytest_hpcinvariants.races.schedule_runner._OUTSIDER_GRACE", 30)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         pool.submit(bool).result()
         outcome = explore(lambda: pool.submit(bool).result(timeout=5))

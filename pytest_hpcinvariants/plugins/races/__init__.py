@@ -1,4 +1,8 @@
-"""The `deadline_race` marker and fixture, and `--hpc-replay`."""
+"""The hooks of the race search: the `deadline_race` marker and fixture, and its two options.
+
+A marked test goes to `raced_test`, and under `--hpc-races` any other goes to `whole_suite`. Both
+run it again and again with a `Repeater`. Nothing of the search is imported until it is needed.
+"""
 
 from __future__ import annotations
 
@@ -10,34 +14,38 @@ import pytest
 from pytest_hpcinvariants.plugins.options import (
     add_option,
     get_option,
-    marker_arguments,
-    misuse,
     refuse_late_marker,
 )
-from pytest_hpcinvariants.plugins.races.keys import REPLAY, token_id
+from pytest_hpcinvariants.plugins.races.keys import REPLAY, SEARCH_ALL, token_id
+from pytest_hpcinvariants.plugins.races.marker import read_marker
 
 if TYPE_CHECKING:
     from pytest_hpcinvariants.plugins.races.fixture import DeadlineRace
-
-_KEYWORDS = ("schedules", "preemptions", "deadlines", "allow", "seed")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     help = "Run only the test and the schedule of a deadline race, by the token that it printed."
     add_option(parser, "--hpc-replay", help, metavar="TOKEN", ini=False)
+    help = "Search every test for deadline races, with no marker. Only a real race fails a test."
+    add_option(parser, "--hpc-races", help)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "deadline_race(schedules=None, preemptions=2, deadlines=2, allow=TIMEOUT_ERRORS, seed=0): "
-        "run the test many times on a virtual clock, making its timeouts collide with the "
-        "completions that they wait for. For threads, asyncio and simpy.",
+        "deadline_race(schedules=None, preemptions=2, deadlines=2, allow=None, seed=0, "
+        'own_waits="auto"): run the test many times on a virtual clock, making its timeouts '
+        "collide with the completions that they wait for. For threads, asyncio and simpy.",
     )
+    config.stash[SEARCH_ALL] = get_option(config, "--hpc-races", bool, False)
     if config.getoption("hpc_replay") is not None:
         from pytest_hpcinvariants.races.search.tokens import ReplayToken
 
         config.stash[REPLAY] = get_option(config, "--hpc-replay", ReplayToken.parse, None)
+    elif config.stash[SEARCH_ALL]:
+        from pytest_hpcinvariants.plugins.races.whole_suite import WholeSuite
+
+        config.pluginmanager.register(WholeSuite(), "hpcinvariants-races")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -54,32 +62,38 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     items[:] = wanted
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
+def pytest_runtest_setup_before_others(item: pytest.Item) -> Generator[None, None, None]:
+    is_repeated = item.get_closest_marker("deadline_race") and not item.get_closest_marker("mpi")
+    if is_repeated and not item.config.getoption("setuponly", False):
+        from pytest_hpcinvariants.plugins.races.repeater import hide_per_run_markers
+
+        hide_per_run_markers(item)
+    return (yield)
+
+
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    arguments = marker_arguments(item, "deadline_race", _KEYWORDS, positional=0)
-    if arguments is None:
+    if item.get_closest_marker("mpi") is not None:
+        return (yield)  # It is raced on its ranks, by the plugin in `ranks/`.
+    settings = read_marker(item)
+    if settings is None and not _replays_unmarked(item):
         yield
         if item.get_closest_marker("deadline_race") is not None:
             refuse_late_marker(item, "deadline_race")
         return None
-    if item.get_closest_marker("mpi") is not None:
-        misuse(
-            item,
-            "the deadline_race and mpi markers cannot be used together: one schedule cannot "
-            "span several processes. Test the timeouts with threads in place of ranks.",
-        )
-    for other in filter(item.get_closest_marker, ("buffers", "bandwidth", "phases")):
-        misuse(
-            item,
-            f"the deadline_race and {other} markers cannot be used together: {other} judges one "
-            f"run, not many. Call its checks from inside the test instead.",
-        )
-    if not isinstance(item, pytest.Function):
-        misuse(item, "the deadline_race marker is for test functions")
     from pytest_hpcinvariants.plugins.races.raced_test import RacedTest
+    from pytest_hpcinvariants.races.settings import RaceSettings
 
-    with RacedTest(item, arguments).setting_up():
+    assert isinstance(item, pytest.Function)
+    with RacedTest(item, settings or RaceSettings()).setting_up():
         return (yield)
+
+
+def _replays_unmarked(item: pytest.Item) -> bool:
+    """A token of `--hpc-races` needs no flag beside it. One of `native` is for the fixture."""
+    is_replay = item.config.stash.get(REPLAY, None) is not None
+    return is_replay and "deadline_race" not in getattr(item, "fixturenames", ["deadline_race"])
 
 
 @pytest.fixture

@@ -9,33 +9,40 @@ from contextlib import AbstractContextManager
 import pytest
 
 from pytest_hpcinvariants.plugins.options import misuse
+from pytest_hpcinvariants.plugins.races.keys import INJECTED
 from pytest_hpcinvariants.races import InjectedDeadline
 from pytest_hpcinvariants.races.runtime.origins import overriding
-from pytest_hpcinvariants.races.runtime.record import ScheduleRecord
 from pytest_hpcinvariants.races.runtime.scheduler import current
 from pytest_hpcinvariants.units import Quantity
 
 
 class DeadlineRace:
-    """The state of the running schedule, and the way to race a native program."""
+    """The state of the running schedule, and the way to race a native program.
+
+    @pytest.mark.deadline_race
+    def test_get(deadline_race):
+        with deadline_race.raced():
+            got_it = ready.wait(30)
+        assert got_it or deadline_race.injected
+    """
 
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
-        self._actor = current()
+        self._thread = current()
 
     @property
     def injected(self) -> list[InjectedDeadline]:
         """The deadlines fired so far in this schedule, in order."""
-        return list(self._record("injected").clock.injected)
+        return list(self._injected("injected"))
 
     def raced(self) -> AbstractContextManager[None]:
         """Race the waits that begin inside the block, even those written in test code."""
-        self._record("raced()")
+        self._injected("raced()")
         return overriding(raced=True)
 
     def guard(self) -> AbstractContextManager[None]:
         """Never race the waits that begin inside the block, whoever wrote them."""
-        self._record("guard()")
+        self._injected("guard()")
         return overriding(raced=False)
 
     def native(
@@ -53,13 +60,15 @@ class DeadlineRace:
         Fails on a signal, a sanitizer's report or a hang (`timeout` is for each run), and with
         `strict` on any non-zero exit. `env` adds to the environment. `runs` bounds the search.
         """
-        if self._actor is not None:
+        if self._thread is not None:
             misuse(self._item, "deadline_race.native runs its own search: remove the marker")
         from pytest_hpcinvariants.plugins.races.native import race_program
 
         race_program(self._item, argv, cwd, env, timeout, strict, runs)
 
-    def _record(self, feature: str) -> ScheduleRecord:
-        if self._actor is None:
+    def _injected(self, feature: str) -> list[InjectedDeadline]:
+        if self._thread is not None:
+            return self._thread.record.clock.injected
+        if INJECTED not in self._item.stash:
             misuse(self._item, f"deadline_race.{feature} needs @pytest.mark.deadline_race")
-        return self._actor.record
+        return self._item.stash[INJECTED]

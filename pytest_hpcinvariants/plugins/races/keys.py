@@ -7,10 +7,15 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from pytest_hpcinvariants.races import InjectedDeadline
     from pytest_hpcinvariants.races.search.tokens import ReplayToken
 
 #: On the config: the token of `--hpc-replay`, if one was given.
 REPLAY: pytest.StashKey[ReplayToken | None] = pytest.StashKey()
+#: On the config: whether `--hpc-races` is on.
+SEARCH_ALL = pytest.StashKey[bool]()
+#: On a test whose ranks are being raced: the deadlines fired so far.
+INJECTED: pytest.StashKey[list[InjectedDeadline]] = pytest.StashKey()
 #: On a test: how often it has called `deadline_race.native`, so that a token can name one call.
 NATIVE_CALLS = pytest.StashKey[int]()
 

@@ -14,9 +14,22 @@ from typing import Any
 
 import pytest
 
+from pytest_hpcinvariants.findings import BUILT_IN_RULES, ignoring
 from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.races.runtime.scheduler import current
+
+# Each of these markers judges one run of a test, so the hooks of its plugin are called for each.
+_PER_RUN_MARKERS = ("buffers", "bandwidth", "phases")
+
+
+def hide_per_run_markers(item: pytest.Item) -> None:
+    """Keep those markers from the real setup and call phases, until the test is `repeating`."""
+
+    def iter_markers(name: str | None = None) -> Iterator[pytest.Mark]:
+        return iter(()) if name in _PER_RUN_MARKERS else type(item).iter_markers(item, name)
+
+    vars(item)["iter_markers"] = iter_markers
 
 
 class Repeater:
@@ -33,11 +46,20 @@ class Repeater:
         self._stash: dict[Any, Any] = {}
         self._properties = 0
         self._tmp_path: Path | None = None
+        plugins = item.config.pluginmanager
+        names = [f"pytest_hpcinvariants.plugins.{marker}" for marker in _PER_RUN_MARKERS]
+        # The runner's own hooks build the fixtures and call the test.
+        others = plugins.get_plugins() - {plugins.get_plugin(name) for name in ("runner", *names)}
+        self._hooks = {
+            name: plugins.subset_hook_caller(name, others)
+            for name in ("pytest_runtest_setup", "pytest_runtest_call")
+        }
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
-        """Keep the finalizers of the real setup phase for the real teardown phase."""
+        """The finalizers of the real setup phase are kept for the real teardown phase."""
         item = self._item
+        vars(item).pop("iter_markers", None)  # See `hide_per_run_markers`.
         checks_for(item)  # Its figures add up over the runs.
         self._stash = dict(pytest_private.stash_entries(item))
         self._properties = len(item.user_properties)
@@ -59,9 +81,15 @@ class Repeater:
         """Build the function-scoped fixtures, call the test, and make its end-of-test checks."""
         item = self._item
         self._forget_last_run()
-        pytest_private.set_up_again(item)
-        item.runtest()
-        pytest_private.raise_unittest_failure(item)
+        pytest_private.new_request(item)
+        try:
+            self._hooks["pytest_runtest_setup"](item=item)
+            self._hooks["pytest_runtest_call"](item=item)
+            pytest_private.raise_unittest_failure(item)
+        except BaseException:
+            with ignoring(BUILT_IN_RULES):  # Drops the checks that were left for the test's end.
+                checks_for(item).explain_failure()
+            raise
         checks_for(item).run_pending()
 
     def tear_down(self) -> None:

@@ -2,7 +2,7 @@
 
 The standard loop is patched in its class, so that it is under control whoever makes it:
 `asyncio.run`, pytest-asyncio or anyio. asyncio has no public way to step a loop or to look at
-a task without touching it, so this module and `tasks` use its private names.
+a task without touching it, so this module and `asyncio_tasks` use its private names.
 """
 
 from __future__ import annotations
@@ -14,15 +14,22 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from pytest_hpcinvariants.races.backends.asyncio_tasks import Future, Task, TaskState
+from pytest_hpcinvariants.races.backends.files import LocalFiles
 from pytest_hpcinvariants.races.runtime.deadlines import Deadline
 from pytest_hpcinvariants.races.runtime.patching import Patches
 from pytest_hpcinvariants.races.runtime.record import Halt, WaitingThread
 from pytest_hpcinvariants.races.runtime.scheduler import ControlledThread, Scheduler, current
+from pytest_hpcinvariants.races.runtime.timeline import MARK, TimelineRow
 from pytest_hpcinvariants.races.search.choices import DEADLINE, FREE, SWITCH, Cost
 from pytest_hpcinvariants.units import format_duration
+from pytest_hpcinvariants.wording import plural
 
 # How far tied timers may run apart. A cancellation through `wait_for` takes three turns.
 _MAX_TURNS_APART = 5
+
+# The callbacks of `sleep` and `wait`, which only wake the task that is about to await them.
+_WAKERS = ("_set_result_unless_cancelled", "_release_waiter")
+_SCHEDULING_CALLS = ("call_at", "call_later", "add_timeout")
 
 _Loop: Any = asyncio.BaseEventLoop
 _real_run_once = _Loop._run_once
@@ -50,6 +57,18 @@ def open_loop() -> asyncio.AbstractEventLoop | None:
     return next((loop for loop in loops if not loop.is_closed()), None)
 
 
+def end_tasks() -> None:
+    """Cancel the tasks that the schedule leaves on a loop that outlives it."""
+    me = current()
+    for control in list(me.scheduler.attached.values()) if me else ():
+        if isinstance(control, _ControlledLoop) and control.controlled is me:
+            tasks = [task for task in control.tasks if not task.done()]
+            if tasks and not control.loop.is_closed() and not control.loop.is_running():
+                for task in tasks:
+                    task.cancel()
+                control.loop.run_until_complete(asyncio.wait(tasks))
+
+
 class _Timer(asyncio.TimerHandle):
     deadline: Deadline
     control: _ControlledLoop
@@ -72,6 +91,7 @@ class _ControlledLoop:
     def __init__(self, scheduler: Scheduler, loop: Any) -> None:
         self.record = scheduler.record
         self.loop = loop
+        self.files = LocalFiles.of(scheduler.running)
         self.controlled: ControlledThread | None = None
         self.timers: dict[Deadline, _Timer] = {}
         self.tasks: dict[asyncio.Task[Any], TaskState] = {}
@@ -81,7 +101,17 @@ class _ControlledLoop:
         scheduler.task_listers.append(self.who_waits)
 
     def ready(self) -> object:
-        return self.loop._ready or self.loop._stopping or self.due
+        return self.loop._ready or self.loop._stopping or self.due or self._has_events()
+
+    def _has_events(self) -> bool:
+        selector = self.loop._selector
+        # The one file that is always there is the loop's own wake-up socket.
+        watches = selector and (len(selector.get_map()) > 1 or self.loop._signal_handlers)
+        return bool(watches and selector.select(0))
+
+    def _watches_outside(self) -> bool:
+        fds = set(self.loop._selector.get_map()) - {self.loop._ssock.fileno()}
+        return not all(fd in self.files for fd in fds)
 
     def describe(self) -> str:
         return "runs an event loop that has nothing to do"
@@ -114,15 +144,22 @@ class _ControlledLoop:
             deadline, turns = delays[option - 1]
             prompt.remove(deadline)
             late[deadline] = turns
+            self._note_held_back(deadline, turns, overtaker=prompt[-1])
         others = {d: turns for d, turns in self.due.items() if d not in deadlines}
         self.due = {**others, **dict.fromkeys(prompt, 0), **late}
 
+    def _note_held_back(self, deadline: Deadline, turns: int, overtaker: Deadline) -> None:
+        self.record.reordered_ties = True
+        self.record.clock.moved += [deadline, overtaker]
+        how = f"{plural(turns, 'turn')} after" if turns else "after"
+        event = f"the {format_duration(deadline.seconds)} timer runs {how} one that tied with it"
+        self.record.rows.append(TimelineRow(deadline.who, deadline.origin, MARK + event))
+
     def turn(self, me: ControlledThread) -> None:
         self.controlled = me
-        # The one file that is always there is the loop's own wake-up socket.
-        if not self.ready() and len(self.loop._selector.get_map()) > 1:
-            reason = "an event loop waits for a real socket or pipe, which is not on our clock"
-            advice = "Put an in-memory stand-in in its place, such as an asyncio.Queue."
+        if len(self.loop._selector.get_map()) > 1 and self._watches_outside() and not self.ready():
+            reason = "an event loop waits for a real socket or pipe with an end outside the test"
+            advice = "Make both its ends in the test or in a function-scoped fixture."
             me.scheduler.halt(Halt("uncontrolled", reason, self.who_waits(), advice))
         me.pause(self)
         due, self.due = self.due, {}
@@ -137,9 +174,11 @@ class _ControlledLoop:
 
     def _start(self, timer: _Timer) -> None:
         deadline = timer.deadline
-        if deadline in self.tied and (deadline.raced or deadline.kind == "timeout"):
+        if deadline in self.tied and (not deadline.origin.in_test or deadline.kind == "timeout"):
             event = f"the {format_duration(deadline.seconds)} timer expires in a tie"
-            deadline.injected = self.record.clock.record(deadline.who, deadline.origin, event)
+            deadline.injected = self.record.clock.list_injected(
+                deadline.who, deadline.origin, event
+            )
         self.loop._ready.append(timer)
 
 
@@ -169,10 +208,7 @@ def _call_at(
     if setter.f_code.co_name == "call_later" and setter.f_back is not None:
         setter = setter.f_back
     origin = me.where().overridden()
-    # A test that calls `call_later` itself is arranging an event, not bounding a wait.
-    delays = setter.f_code.co_name == "sleep" or (
-        origin.in_test and me.record.sources.is_users(setter)
-    )
+    delays = _is_delay(me, setter, origin.in_test)
     seconds = when - loop.time()
     timer = _Timer(when, callback, args, loop, context)
     timer.control, timer.setter = control, setter
@@ -186,7 +222,17 @@ def _call_at(
         me.record.clock.add(timer.deadline)
     else:
         control.expire([timer.deadline])
+    if timer.deadline.callers and getattr(callback, "__name__", "") in _WAKERS:
+        callback(*args)  # It is to expire at once, so its task does not even give up its turn.
     return timer
+
+
+def _is_delay(me: ControlledThread, setter: Any, in_test: bool) -> bool:
+    """Whether a timer is meant to run out, judged by the calls that led to it."""
+    while setter.f_code.co_name in _SCHEDULING_CALLS:
+        setter = setter.f_back
+    # A test that calls `call_later` itself is arranging an event, not bounding a wait.
+    return setter.f_code.co_name == "sleep" or (in_test and me.record.sources.is_users(setter))
 
 
 def _create_future(loop: Any) -> Any:
@@ -209,7 +255,7 @@ def _run_handle(handle: Any) -> None:
     me = current()
     if me is None:
         return _real_run_handle(handle)
-    task = getattr(handle._callback, "__self__", None)
+    task: Any = getattr(handle._callback, "__self__", None)
     state = _control(me, handle._loop).tasks.get(task) if isinstance(task, asyncio.Task) else None
     if isinstance(handle, _Timer):
         handle.has_run = True
@@ -221,13 +267,17 @@ def _run_handle(handle: Any) -> None:
             handle.task.watch_expiry(handle.deadline, handle.setter)
         state = None
     with state.stepping(me) if state else contextlib.nullcontext():
-        return _real_run_handle(handle)
+        _real_run_handle(handle)
+    if state is not None and task.done():
+        # A test may check that a finished task is freed.
+        _control(me, handle._loop).tasks.pop(task, None)
+    return None
 
 
 def _call_exception_handler(loop: Any, context: dict[str, Any]) -> None:
     me = current()
     in_callback = "handle" in context and "exception" in context
     if me is not None and in_callback and loop.get_exception_handler() is None:
-        me.record.end(context["exception"], me.name, me.origin)
+        me.record.add_error(context["exception"], me.name, me.origin)
     else:
         _real_call_exception_handler(loop, context)

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from pytest_hpcinvariants.races.runtime.deadlines import Deadline
+from pytest_hpcinvariants.races.runtime.origins import Origin
 from pytest_hpcinvariants.races.runtime.record import WaitingThread
 from pytest_hpcinvariants.races.runtime.scheduler import ControlledThread, current
 
@@ -28,7 +29,22 @@ class _HashedByAge:
 
 
 class Task(_HashedByAge, asyncio.Task[Any]):
-    pass
+    #: The line of test code that has cancelled it, until its next step.
+    cancelled_at: Origin | None = None
+
+    #: Whether the search reports its exception, so that asyncio need not.
+    is_reported = False
+
+    def __del__(self) -> None:
+        if not self.is_reported:
+            super().__del__()
+
+    def cancel(self, msg: Any = None) -> bool:
+        me = current()
+        if me is not None and me.record.sources.is_users(sys._getframe(1)):
+            me.log("cancels a task")
+            self.cancelled_at = origin if (origin := me.where()).in_test else None
+        return super().cancel(msg)
 
 
 class Future(_HashedByAge, asyncio.Future[Any]):
@@ -40,6 +56,8 @@ class Future(_HashedByAge, asyncio.Future[Any]):
 
 
 class TaskState:
+    """Follows one task through one schedule."""
+
     def __init__(self, creator: ControlledThread, task: asyncio.Task[Any]) -> None:
         self._record = creator.record
         self._task: Any = task
@@ -48,6 +66,7 @@ class TaskState:
         # Before Python 3.12 `wait_for` runs its argument as a task, unseen by the user.
         callers = self._record.sources.stack(sys._getframe())[-6:]
         self._hidden = any(frame.f_code is asyncio.wait_for.__code__ for frame, _ in callers)
+        self._has_started = False
         self._name = creator.name if self._hidden else None
 
     @property
@@ -82,6 +101,10 @@ class TaskState:
         if task.done():
             yield
             return
+        if isinstance(task, Task) and task.cancelled_at is not None:
+            record.cancellations += [task.cancelled_at] * self._has_started
+            task.cancelled_at = None
+        self._has_started = True
         thread = me.name, me.origin
         me.name, me.origin = self.name, self._origin
         try:
@@ -94,12 +117,12 @@ class TaskState:
         elif task.cancelled():
             record.log(self.name, self._origin, "is cancelled")
         elif task._exception is not None and not self._hidden:
-            record.end(task._exception, self.name, self._origin, self._was_collected)
+            if isinstance(task, Task):
+                task.is_reported = True
+            record.add_error(task._exception, self.name, self._origin, self._is_collected)
 
-    def _was_collected(self) -> bool:
-        collected = not self._task._log_traceback
-        self._task._log_traceback = False  # We report it, so asyncio need not.
-        return collected
+    def _is_collected(self) -> bool:
+        return not self._task._log_traceback
 
     def _stack(self) -> list[tuple[FrameType, int]]:
         entries = []

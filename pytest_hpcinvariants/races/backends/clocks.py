@@ -75,7 +75,11 @@ def _times_a_guard(me: ControlledThread, caller: FrameType) -> bool:
     timing = caller.f_globals.get("__name__") in _TIMED_WAITS or (
         me.record.sources[caller.f_code.co_filename] == "test" and _polls(caller.f_code)
     )
-    return timing and me.where().overridden().in_test
+    if not timing or not (origin := me.where().overridden()).in_test:
+        return False
+    # A wait that is raced has to see its deadline pass.
+    is_raced = me.record.clock.races_own_waits and not origin.forced
+    return not (is_raced and caller.f_globals.get("__name__") in _TIMED_WAITS)
 
 
 @functools.lru_cache(maxsize=256)

@@ -21,9 +21,9 @@ from pytest_hpcinvariants.units import format_duration
 
 # The pure-Python twins of two C types. They are private, but the only ones built on raw locks.
 _PythonRLock: Any = vars(threading)["_PyRLock"]
-_PythonSimpleQueue: Any = vars(queue)["_PySimpleQueue"]
+PythonSimpleQueue: Any = vars(queue)["_PySimpleQueue"]
 # A Condition's helpers. A switch in them would only repeat the one in its wait.
-_CONDITION_HELPERS = ("_is_owned", "_release_save", "_acquire_restore")
+CONDITION_HELPERS = ("_is_owned", "_release_save", "_acquire_restore")
 
 
 def install(patches: Patches) -> None:
@@ -33,7 +33,7 @@ def install(patches: Patches) -> None:
 
 
 def swaps() -> list[Swap]:
-    return [Swap(threading.Lock, Lock), Swap(queue.SimpleQueue, _PythonSimpleQueue)]
+    return [Swap(threading.Lock, Lock), Swap(queue.SimpleQueue, PythonSimpleQueue)]
 
 
 def wait(me: ControlledThread, awaited: Waitable, timeout: float | None) -> Deadline | None:
@@ -43,6 +43,7 @@ def wait(me: ControlledThread, awaited: Waitable, timeout: float | None) -> Dead
         me.pause(awaited)
         return None
     deadline = Deadline(me.name, me.where().overridden(), timeout, "timeout")
+    deadline.is_join = isinstance(awaited, ControlledThread)
     me.log("waits", f" up to {format_duration(timeout)}")
     me.pause_until(awaited, deadline)
     me.log("times out" if deadline.timed_out else "wakes")
@@ -118,10 +119,11 @@ class Lock(_RawLock, metaclass=_AnyLock):
     _holder: ControlledThread | None = None
 
     @classmethod
-    def for_any_thread(cls) -> Lock:
-        """One of ours, although no schedule is running yet."""
+    def for_any_thread(cls, real: _thread.LockType | None = None) -> Lock:
+        """One of ours, although no schedule is running yet. It may wrap a lock that exists."""
         lock = object.__new__(cls)
         cls.__init__(lock)
+        lock._real = real or lock._real
         return lock
 
     def describe(self) -> str:
@@ -135,7 +137,7 @@ class Lock(_RawLock, metaclass=_AnyLock):
         if me is None:
             self._notice_outsider()
             return self._real.acquire(blocking, timeout)
-        for_condition = sys._getframe(1).f_code.co_name in _CONDITION_HELPERS
+        for_condition = sys._getframe(1).f_code.co_name in CONDITION_HELPERS
         if blocking and timeout == -1:
             if not for_condition:
                 me.pause(self)
@@ -170,7 +172,7 @@ class Lock(_RawLock, metaclass=_AnyLock):
         elif me.unwinds or me.record.halt is not None:
             with contextlib.suppress(RuntimeError):  # Unwound in a wait, it does not hold it.
                 self._real.release()
-        elif (caller := sys._getframe(1)).f_code.co_name in _CONDITION_HELPERS:
+        elif (caller := sys._getframe(1)).f_code.co_name in CONDITION_HELPERS:
             self._real.release()
         else:
             try:
@@ -189,9 +191,9 @@ class Lock(_RawLock, metaclass=_AnyLock):
 
 
 class RLock(_PythonRLock):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, lock: Lock | None = None) -> None:
         super().__init__()
-        self._block = Lock()
+        self._block = lock or Lock()
 
     def release(self, *_: object) -> None:
         try:

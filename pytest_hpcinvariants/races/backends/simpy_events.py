@@ -12,6 +12,7 @@ from typing import Any
 import simpy
 from simpy.events import NORMAL, Condition, Process, Timeout
 
+from pytest_hpcinvariants.races.runtime.deadlines import Deadline
 from pytest_hpcinvariants.races.runtime.origins import Origin
 from pytest_hpcinvariants.races.runtime.patching import Patches
 from pytest_hpcinvariants.races.runtime.scheduler import ControlledThread, current
@@ -76,16 +77,22 @@ class _Ties:
             costs = [SWITCH if entry[3] in self._held else DEADLINE for entry in early]
             can_hold = head in arms and head[3] not in self._held and len(in_order) > 1
             option = self._record.choose([FREE, *costs, *[DEADLINE] * can_hold])
+            if option:
+                self._note_moved(early[option - 1] if option <= len(early) else head)
             if option <= len(early):
                 return [head, *early][option]
             self._held.add(head[3])
+
+    def _note_moved(self, entry: _Entry) -> None:
+        who, origin = next(iter(self._waiters(_race_of(entry[3]))), ("a condition", Origin()))
+        self._record.clock.moved.append(Deadline(who, origin, 0, "timeout"))
 
     def _log(self, now: float, event: Any) -> None:
         race = _race_of(event) if event in self._tied else None
         if race is not None:
             who, origin = next(iter(self._waiters(race)), ("a condition", Origin()))
             text = f"the timeout expires at t={now:g}, in a tie"
-            injected = self._record.clock.record(who, origin, text)
+            injected = self._record.clock.list_injected(who, origin, text)
 
             def note_completion(_: object) -> None:
                 others = (arm for arm in race._events if arm is not event)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import concurrent.futures
 import concurrent.futures._base
 import concurrent.futures.thread
@@ -9,6 +10,7 @@ import functools
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,7 @@ from pytest_hpcinvariants.races.runtime.patching import Patches
 from pytest_hpcinvariants.races.runtime.scheduler import (
     ControlledThread,
     ScheduleOver,
+    Scheduler,
     current,
     real_is_alive,
     real_join,
@@ -25,9 +28,13 @@ from pytest_hpcinvariants.races.runtime.scheduler import (
 _real_start = threading.Thread.start
 _real_is_set = threading.Event.is_set
 _real_set_exception = concurrent.futures.Future.set_exception
+_real_start_raw = _thread.start_new_thread
+_LEFTOVER_GRACE = 0.5
 # What a start costs, for the budget.
 _STEPS_TO_START = 5
 _SERIAL = "_hpc_serial"
+_COLLECTED = "_hpc_collected"
+_POOLS = "thread pools"
 # The counter in a default name goes on from one schedule to the next.
 _DEFAULT_NAME = re.compile(r"Thread-\d+(?: \((.*)\))?|(ThreadPoolExecutor)-\d+_\d+")
 
@@ -38,6 +45,10 @@ def install(patches: Patches) -> None:
     patches.set(threading.Thread, "is_alive", _is_alive)
     patches.set(threading.Event, "is_set", _is_set)
     patches.set(concurrent.futures.Future, "set_exception", _set_exception)
+    for name in ("result", "exception"):
+        real = getattr(concurrent.futures.Future, name)
+        patches.set(concurrent.futures.Future, name, _collecting(real))
+    patches.set(_thread, "start_new_thread", _start_raw)
     _hash_by_age(patches, threading.Thread)
     _hash_by_age(patches, concurrent.futures.Future)
     # `wait` and `as_completed` lock their futures in the order of `id`.
@@ -46,9 +57,27 @@ def install(patches: Patches) -> None:
     patches.set(concurrent.futures.thread, "_global_shutdown_lock", locks.Lock.for_any_thread())
 
 
-def forget(thread: threading.Thread) -> None:
-    """Keep the interpreter from waiting at exit for a pool's worker that is stuck."""
-    vars(concurrent.futures.thread)["_threads_queues"].pop(thread, None)
+def clear_up(scheduler: Scheduler) -> None:
+    """After a schedule: own up to threads that are stuck, and make its pools fit for the next."""
+    for controlled in scheduler.by_thread.values():
+        if not controlled.finished and scheduler.record.halt is not None:
+            controlled.join_for_real(_LEFTOVER_GRACE)  # A teardown may have freed it.
+        if (thread := controlled.thread) and real_is_alive(thread) and not controlled.finished:
+            # Or the interpreter would wait for it at exit, if it is a pool's worker.
+            vars(concurrent.futures.thread)["_threads_queues"].pop(thread, None)
+            scheduler.report_leftover(controlled)
+    for pool in scheduler.attached.pop(_POOLS, ()):
+        forget_dead_workers(pool)
+
+
+def forget_dead_workers(pool: Any) -> None:
+    """A pool that outlives its workers would go on handing work to them."""
+    if pool._threads and not any(map(real_is_alive, pool._threads)):
+        pool._threads.clear()
+        while pool._idle_semaphore.acquire(blocking=False):
+            pass
+        while not pool._work_queue.empty():
+            pool._work_queue.get()
 
 
 def _start(thread: threading.Thread) -> None:
@@ -62,8 +91,11 @@ def _start(thread: threading.Thread) -> None:
     daemon = thread.daemon
     # A pool's idle workers are told to stop only when the interpreter exits.
     controlled.must_finish = not daemon and not _called_by_pool()
+    if _called_by_pool():
+        pool = sys._getframe(1).f_locals["self"]
+        scheduler.attached.setdefault(_POOLS, weakref.WeakSet()).add(pool)
     own_run = vars(thread).get("run")
-    vars(thread)["run"] = functools.partial(_run, controlled, thread.run, own_run)
+    vars(thread)["run"] = functools.partial(_run, controlled, thread, thread.run, own_run)
     # A daemon to the interpreter, so that a thread stuck in a system call cannot hang its exit.
     thread.daemon = True
     try:
@@ -79,16 +111,27 @@ def _start(thread: threading.Thread) -> None:
     return me.pause(turn="offers")
 
 
+def _start_raw(function: Callable[..., object], args: tuple[Any, ...], kwargs: Any = None) -> Any:
+    """A thread of the `_thread` module is scheduled like a daemon of `threading`."""
+    if current() is None:
+        return _real_start_raw(function, args, kwargs or {})
+    thread = threading.Thread(target=function, args=args, kwargs=kwargs, daemon=True)
+    thread.start()
+    return thread.ident
+
+
 def _name(thread: threading.Thread) -> str:
     """Its own, or else that of its target, its pool or its class."""
     default = _DEFAULT_NAME.fullmatch(thread.name)
     return (default[1] or default[2] or type(thread).__name__) if default else thread.name
 
 
-def _run(controlled: ControlledThread, run: Callable[[], None], own_run: object) -> None:
-    del vars(controlled.thread)["run"]
+def _run(
+    controlled: ControlledThread, thread: threading.Thread, run: Callable[[], None], own_run: object
+) -> None:
+    del vars(thread)["run"]
     if own_run is not None:
-        vars(controlled.thread)["run"] = own_run
+        vars(thread)["run"] = own_run
     try:
         controlled.scheduler.enter(controlled)
         run()
@@ -96,7 +139,7 @@ def _run(controlled: ControlledThread, run: Callable[[], None], own_run: object)
         pass
     except BaseException as error:
         if not controlled.unwinds:
-            controlled.record.end(error, controlled.name, controlled.origin)
+            controlled.record.add_error(error, controlled.name, controlled.origin)
             controlled.scheduler.shorten()
     finally:
         controlled.scheduler.leave(controlled)
@@ -135,8 +178,23 @@ def _set_exception(future: concurrent.futures.Future[Any], exception: BaseExcept
     me = current()
     if me is not None and exception is not None and not me.unwinds and _called_by_pool():
         # The future keeps it for whoever asks, but a timeout has ended a task all the same.
-        me.record.end(exception, me.name, me.origin, handled=lambda: True)
+        collected = vars(future)[_COLLECTED] = []
+        me.record.add_error(exception, me.name, me.origin, lambda: bool(collected), is_kept=True)
     _real_set_exception(future, exception)
+
+
+def _collecting(real: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `Future.result` or `Future.exception`, to know that a task's exception was seen."""
+
+    @functools.wraps(real)
+    def collect(future: concurrent.futures.Future[Any], timeout: float | None = None) -> Any:
+        try:
+            return real(future, timeout)
+        finally:
+            vars(future).get(_COLLECTED, []).append(True)
+            del future  # Or the traceback of its exception would keep it alive.
+
+    return collect
 
 
 def _called_by_pool() -> bool:

@@ -2,18 +2,22 @@
 
 Every sleep, timer and timed wait sets a `Deadline`. Time stands still while a thread can run, and
 otherwise goes to the next deadline. A schedule may also *inject* a deadline: the clock jumps to
-it although threads could still run, as if the machine had been slow.
+it although threads could still run, as if the machine had been slow. A deadline that may be
+injected is *raced*, and any other is a *guard*.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import sys
+import traceback
 from collections.abc import Callable
+from types import CodeType
 from typing import Literal
 
 from pytest_hpcinvariants.races.runtime.origins import Origin
 from pytest_hpcinvariants.races.runtime.timeline import MARK, TimelineRow
-from pytest_hpcinvariants.races.search.choices import DEADLINE, Cost
+from pytest_hpcinvariants.races.search.choices import DEADLINE, Choices, Cost, Plan
 from pytest_hpcinvariants.units import format_duration
 
 #: Deadlines this many nanoseconds apart differ only by rounding.
@@ -27,7 +31,11 @@ _LEAP = Cost(deadlines=2)
 
 @dataclasses.dataclass
 class InjectedDeadline:
-    """A deadline that the schedule made expire."""
+    """A deadline that the schedule made expire.
+
+    if all(deadline.completed_first for deadline in deadline_race.injected):
+        assert reply is not None
+    """
 
     #: The "file:line" of the wait.
     location: str
@@ -49,13 +57,25 @@ class Deadline:
     signalled: Callable[[], object] = bool
     #: For a timer: its event loop's way to run those that are due together.
     run: Callable[[list[Deadline]], None] | None = None
+    #: A test's `join(timeout=)` is never more than a safety net.
+    is_join: bool = False
+
+    # The clock fills in the rest.
+    raced: bool = False
     when: int = 0
+    #: Its place among the schedule's deadlines, and the departures made before it was set.
+    number: int | None = None
+    plan: Plan = dataclasses.field(default_factory=Plan)
+    rows_before: int = 0
+    #: The (function, line) pairs that led to it. Kept only for the one that expires at once.
+    callers: tuple[tuple[CodeType, int], ...] = ()
     timed_out: bool = False
     injected: InjectedDeadline | None = None
 
     @property
-    def raced(self) -> bool:
-        return not self.origin.in_test
+    def is_own(self) -> bool:
+        """Whether it is one of the test's own waits, outside any `raced()` or `guard()` block."""
+        return self.origin.in_test and bool(self.origin.file) and not self.origin.forced
 
     @property
     def is_safety_net(self) -> bool:
@@ -67,9 +87,12 @@ class Deadline:
 
 
 class VirtualClock:
-    """Nanoseconds since the schedule began."""
+    """Counts the nanoseconds since the schedule began."""
 
-    def __init__(self, rows: list[TimelineRow]) -> None:
+    def __init__(self, rows: list[TimelineRow], choices: Choices) -> None:
+        self.races_own_waits = False
+        #: The number of a deadline that is to expire as soon as it is set, for a cross-check.
+        self.expires_at_once: int | None = None
         self.now = 0
         #: How much of `now` was injected, which guards do not count.
         self.jumped = 0
@@ -78,26 +101,47 @@ class VirtualClock:
         self.uses = 0
         self.pending: list[Deadline] = []
         self.injected: list[InjectedDeadline] = []
+        #: The deadlines that a departure from the plain schedule made early or late.
+        self.moved: list[Deadline] = []
         self.reached_deadline = False
+        #: Whether one of the test's own waits went on beside anything else.
+        self.reached_own_wait = False
+        #: Where each deadline was set, in order, and the lines of those that ran out.
+        self.origins: list[Origin] = []
+        self.expired_lines: set[tuple[str, int]] = set()
         #: Lines of guards that ran out when nothing else could ever have happened.
         self.hung_guards: set[tuple[str, int]] = set()
         self._rows = rows
+        self._choices = choices
         self._last_state: object = None
 
     def add(self, deadline: Deadline) -> None:
         deadline.when = self.now + round(min(deadline.seconds, _LONGEST) * 1e9)
+        deadline.number, deadline.plan = len(self.origins), self._choices.taken
+        deadline.rows_before = len(self._rows)
+        deadline.raced = not deadline.origin.in_test or (
+            self.races_own_waits and deadline.is_own and not deadline.is_join
+        )
+        self.origins.append(deadline.origin)
         self.pending.append(deadline)
         self.uses += 1
-        self.reached_deadline |= deadline.raced
+        self.reached_deadline |= not deadline.origin.in_test
+        if deadline.number == self.expires_at_once:
+            stack = traceback.walk_stack(sys._getframe())
+            deadline.callers = tuple((frame.f_code, line) for frame, line in stack)
+            self._jump_to(deadline, postponed=lambda other: other is not deadline)
+            self.moved.append(deadline)
+            self._inject(deadline)
 
     def discard(self, deadline: Deadline) -> None:
         if deadline in self.pending:
             self.pending.remove(deadline)
             self.uses += 1
+            self.reached_own_wait |= deadline.is_own
 
     def injectable(self, running: object) -> tuple[list[Deadline], list[Cost]]:
         """The deadlines that it is worth injecting now, and what each costs."""
-        raced = [deadline for deadline in self.pending if not deadline.origin.in_test]
+        raced = [deadline for deadline in self.pending if deadline.raced]
         # If one thread has gone on without touching the clock or a wait, an expiry now would
         # repeat the one of a step ago. Not so for a timer, whose turn of the loop matters.
         state = (running, self.moves, self.uses, [d.signalled() for d in raced])
@@ -112,10 +156,9 @@ class VirtualClock:
     def inject(self, target: Deadline) -> None:
         """Jump to a deadline while threads can still run."""
         earlier = [d for d in self.pending if d.raced and d.when < target.when - SAME_INSTANT]
-        jump = max(0, target.when - self.now)
-        self.jumped += jump
-        self._move(jump, postponed=lambda deadline: not deadline.raced)
+        self._jump_to(target, postponed=lambda deadline: not deadline.raced)
         for deadline in [*sorted(earlier, key=lambda d: d.when), target]:
+            self.moved.append(deadline)
             self._inject(deadline)
 
     def pass_idle_time(self) -> bool:
@@ -134,6 +177,9 @@ class VirtualClock:
             due = [first]
         if all(deadline.is_safety_net for deadline in self.pending):
             self.hung_guards.update(deadline.origin[:2] for deadline in due)
+        if first.is_own and not self.reached_own_wait:
+            others = (row.who != first.who for row in self._rows[first.rows_before :])
+            self.reached_own_wait = len(self.pending) > 1 or any(others)
         self._move(max(0, max(deadline.when for deadline in due) - self.now))
         self._expire(due)
         return True
@@ -149,23 +195,29 @@ class VirtualClock:
             else:
                 self._expire([deadline])
 
-    def record(self, who: str, origin: Origin, event: str) -> InjectedDeadline:
+    def list_injected(self, who: str, origin: Origin, event: str) -> InjectedDeadline:
         """List a deadline as injected, and mark it on the timeline."""
         self.reached_deadline = True
         self.injected.append(InjectedDeadline(str(origin), who))
         self._rows.append(TimelineRow(who, origin, MARK + event))
         return self.injected[-1]
 
+    def _jump_to(self, target: Deadline, postponed: Callable[[Deadline], bool]) -> None:
+        jump = max(0, target.when - self.now)
+        self.jumped += jump
+        self._move(jump, postponed)
+
     def _inject(self, deadline: Deadline) -> None:
         noun = "deadline" if deadline.kind == "timeout" else "delay"
         event = "passes before the woken thread runs" if deadline.signalled() else "expires"
         text = f"the {format_duration(deadline.seconds)} {noun} {event}"
-        deadline.injected = self.record(deadline.who, deadline.origin, text)
+        deadline.injected = self.list_injected(deadline.who, deadline.origin, text)
         self._expire([deadline])
 
     def _expire(self, deadlines: list[Deadline]) -> None:
         for deadline in deadlines:
             self.pending.remove(deadline)
+            self.expired_lines.add(deadline.origin[:2])
             deadline.timed_out = not deadline.signalled()
         if deadlines[0].run is not None:
             deadlines[0].run(deadlines)

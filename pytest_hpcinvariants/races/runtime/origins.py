@@ -19,9 +19,12 @@ from pytest_hpcinvariants.frames import format_location, is_runner_file
 Role = Literal["test", "subject", "plumbing", "root"]
 
 # Libraries that wait on their caller's behalf, as the standard library does.
-_WAITS_FOR_CALLER = re.compile(r"-packages/(anyio|async_timeout|simpy|backports/asyncio)/")
+_WAITS_FOR_CALLER = re.compile(
+    r"-packages/(anyio/|async_timeout/|simpy/|backports/asyncio/|aiohttp/pytest_plugin)"
+    r"|/tornado/(testing|ioloop|gen|platform/asyncio)\.py"
+)
 # What lies beyond these frames started the schedule or the event loop, not the wait.
-_ROOTS = (f"races{os.sep}explorer.py", f"asyncio{os.sep}events.py")
+_ROOTS = (f"races{os.sep}schedule_runner.py", f"asyncio{os.sep}events.py")
 
 # Its first call imports a module, which inside a search would cost a second sweep of the heap.
 is_runner_file("")
@@ -36,6 +39,8 @@ class Origin(NamedTuple):
     line: int = 0
     function: str = ""
     in_test: bool = True
+    #: Whether a `raced()` or `guard()` block has decided `in_test`.
+    forced: bool = False
 
     def __str__(self) -> str:
         return format_location(self.file, self.line) if self.file else "the test's runner"
@@ -43,7 +48,7 @@ class Origin(NamedTuple):
     def overridden(self) -> Origin:
         """This line, as the enclosing `raced()` or `guard()` block would have it."""
         raced = _override.get()
-        return self if raced is None else self._replace(in_test=not raced)
+        return self if raced is None else self._replace(in_test=not raced, forced=True)
 
 
 @contextlib.contextmanager

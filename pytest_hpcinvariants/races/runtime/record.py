@@ -1,6 +1,6 @@
 """Keeps what happened in one schedule: its steps, its exceptions, and why it was halted.
 
-The scheduler and the back ends write the record, and `judging` reads it afterwards.
+The scheduler and the back ends write the record, and `judging/` reads it afterwards.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from types import FrameType
+from typing import NamedTuple
 
 from pytest_hpcinvariants.races.runtime.deadlines import VirtualClock
 from pytest_hpcinvariants.races.runtime.origins import Origin, Sources
@@ -16,18 +17,30 @@ from pytest_hpcinvariants.races.runtime.timeline import TimelineRow
 from pytest_hpcinvariants.races.search.choices import Choices, Cost
 
 
-@dataclasses.dataclass
+class ScheduleProgress(NamedTuple):
+    """How far the schedule had come when something went wrong."""
+
+    rows: int = 0
+    injected: int = 0
+    moved: int = 0
+    cancellations: int = 0
+    #: The exceptions of tasks that someone had asked for by then.
+    collected: tuple[RaisedError, ...] = ()
+
+
+@dataclasses.dataclass(eq=False)
 class RaisedError:
     """An exception that ended a thread, a task or the test."""
 
     error: BaseException
     who: str
-    #: Stands in where the traceback has no line of the user's.
+    #: Where its thread or task was started. Stands in if the traceback has no line of the user's.
     origin: Origin
-    after_injection: bool
-    rows: int
-    #: Asked once the schedule is over: did anyone collect the exception?
-    handled: Callable[[], bool]
+    progress: ScheduleProgress
+    #: Whether anyone has asked the task for its exception.
+    is_collected: Callable[[], bool] = bool
+    #: A thread pool keeps an exception without a word, whether or not anyone asks.
+    is_kept: bool = False
 
 
 @dataclasses.dataclass
@@ -47,19 +60,25 @@ class Halt:
     reason: str
     waiting: Sequence[WaitingThread] = ()
     advice: str = ""
+    ran_out_of_steps: bool = False
+    progress: ScheduleProgress = dataclasses.field(default_factory=ScheduleProgress)
 
 
 class ScheduleRecord:
-    """Closed at a halt: the unwinding that follows is no part of the schedule."""
+    """The record of one schedule. A halt closes it: the unwinding that follows is no part."""
 
     def __init__(self, choices: Choices, sources: Sources) -> None:
         self.choices = choices
         self.sources = sources
         self.rows: list[TimelineRow] = []
-        self.clock = VirtualClock(self.rows)
+        self.clock = VirtualClock(self.rows, choices)
         self.errors: list[RaisedError] = []
         self.halt: Halt | None = None
-        self.rows_at_halt = 0
+        #: The lines of test code whose `cancel()` stopped a task that was under way.
+        self.cancellations: list[Origin] = []
+        self.reordered_ties = False
+        #: What the test did that keeps real time, such as "starts a process".
+        self.real_world: str | None = None
         self.steps = 0.0
         #: Hashes for objects that end up in sets, whose order must not hang on addresses.
         self.serials = itertools.count()
@@ -76,22 +95,37 @@ class ScheduleRecord:
             return 0
         return self.choices.choose(costs, self.rows[-1] if self.rows else None)
 
-    def end(
-        self, error: BaseException, who: str, origin: Origin, handled: Callable[[], bool] = bool
+    def add_error(
+        self,
+        error: BaseException,
+        who: str,
+        origin: Origin,
+        is_collected: Callable[[], bool] = bool,
+        is_kept: bool = False,
     ) -> None:
-        if self.halt is None:
-            # Raised again by whoever awaited the task, it still belongs to the task.
-            if earlier := [raised for raised in self.errors if raised.error is error]:
-                who = earlier[0].who
-            else:
-                action = f"raises {type(error).__name__}"
-                self.log(who, self.sources.of_error(error) or origin, action)
-            injected = bool(self.clock.injected)
-            self.errors.append(RaisedError(error, who, origin, injected, len(self.rows), handled))
+        if self.halt is not None:
+            return
+        # Raised again by whoever awaited the task, it still belongs to the task.
+        if earlier := [raised for raised in self.errors if raised.error is error]:
+            who = earlier[0].who
+        else:
+            self.log(who, self.sources.of_error(error) or origin, f"raises {type(error).__name__}")
+        self.errors.append(RaisedError(error, who, origin, self.progress(), is_collected, is_kept))
 
     def close(self, halt: Halt) -> None:
         if self.halt is None:
-            self.halt, self.rows_at_halt = halt, len(self.rows)
+            self.halt = dataclasses.replace(halt, progress=self.progress())
+
+    def progress(self) -> ScheduleProgress:
+        clock = self.clock
+        collected = tuple(raised for raised in self.errors if raised.is_collected())
+        return ScheduleProgress(
+            len(self.rows),
+            len(clock.injected),
+            len(clock.moved),
+            len(self.cancellations),
+            collected,
+        )
 
     def unique_name(self, wanted: str) -> str:
         numbered = (f"{wanted} #{number}" for number in itertools.count(2))

@@ -14,6 +14,7 @@ import logging
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Literal, NoReturn, Protocol
@@ -69,7 +70,8 @@ class ControlledThread:
     ) -> None:
         self.scheduler = scheduler
         self.record = scheduler.record
-        self.thread = thread
+        # Weak, as a test may check that a thread is freed once it has been joined.
+        self._thread = weakref.ref(thread)
         self.number = next(self.record.serials)
         self.name = self.record.unique_name(name)
         #: Stands in while the stack holds no line of the user's, as in a `Timer`.
@@ -85,6 +87,19 @@ class ControlledThread:
         self.baton.acquire()
         self._steps_while_unwinding = 0
 
+    @property
+    def thread(self) -> threading.Thread | None:
+        """None once it has ended and nobody refers to it."""
+        return self._thread()
+
+    @property
+    def ident(self) -> int:
+        return (self.thread and self.thread.ident) or 0
+
+    def join_for_real(self, seconds: float) -> None:
+        if thread := self.thread:
+            real_join(thread, seconds)
+
     def ready(self) -> bool:
         return self.finished
 
@@ -95,7 +110,7 @@ class ControlledThread:
         return self.record.sources.nearest(sys._getframe(2)) or self.origin
 
     def log(self, action: str, detail: str = "") -> None:
-        if _import_locks and self._is_importing():
+        if self.is_importing():
             return
         origin = self.record.sources.nearest(sys._getframe(2))
         # A pool's own locking would only clutter the timeline.
@@ -107,7 +122,7 @@ class ControlledThread:
         if self.unwinds:
             self._unwind(blocked=awaited is not None and not awaited.ready())
         # An import happens in the first schedule only, and under a lock that is not ours.
-        elif not (_import_locks and (awaited is None or awaited.ready()) and self._is_importing()):
+        elif not (_import_locks and (awaited is None or awaited.ready()) and self.is_importing()):
             self.awaited = awaited
             self.clock_reads = 0
             try:
@@ -134,9 +149,11 @@ class ControlledThread:
         return self.deadline is not None and self.deadline.timed_out
 
     def frame(self) -> FrameType | None:
-        return sys._current_frames().get(self.thread.ident or 0)
+        return sys._current_frames().get(self.ident)
 
-    def _is_importing(self) -> bool:
+    def is_importing(self) -> bool:
+        if not _import_locks:
+            return False
         stack = self.record.sources.stack(sys._getframe())
         return any(frame.f_code.co_name == "_find_and_load" for frame, _ in stack)
 
@@ -151,13 +168,16 @@ class ControlledThread:
 class Scheduler:
     """Runs one schedule. The thread that makes it becomes `main`."""
 
-    def __init__(self, record: ScheduleRecord) -> None:
+    def __init__(
+        self, record: ScheduleRecord, step_limit: float | None, refuses_real_world: bool
+    ) -> None:
         self.record = record
         self.main = self.running = ControlledThread(
             self, threading.current_thread(), "test", Origin()
         )
         #: Those that have not finished, in the order in which they get their turns.
         self.threads = [self.main]
+        #: The same but for `main`, by the `id` of their thread objects.
         self.by_thread: dict[int, ControlledThread] = {}
         #: State of the asyncio and simpy back ends, by the loop, task or environment it is for.
         self.attached: dict[Any, Any] = {}
@@ -171,7 +191,8 @@ class Scheduler:
         }
         self.intrusion: Halt | None = None
         self.unwinding = False
-        self._step_limit: float = MAX_STEPS
+        self._step_limit: float = step_limit or MAX_STEPS
+        self._refuses_real_world = refuses_real_world
         self._busy_steps = 0
         self._leaving: ControlledThread | None = None
         self._must_abort = False
@@ -187,6 +208,7 @@ class Scheduler:
         _controlled.pop(_thread.get_ident(), None)
         if not controlled.unwinds and controlled is not self.main:
             self.threads.remove(controlled)
+            self.by_thread.pop(id(controlled.thread), None)
             self._leaving = controlled
             self._hand_to(self._pick(controlled, "yields"))
 
@@ -213,7 +235,13 @@ class Scheduler:
         if self.record.steps > self._step_limit:
             reason = f"the schedule never ends: it was stopped after {self._step_limit:,.0f} steps"
             advice = "A loop polls for something that never comes, or the test is too long."
-            self.halt(Halt("deadlock", reason, self.who_waits(), advice))
+            self.halt(Halt("deadlock", reason, self.who_waits(), advice, ran_out_of_steps=True))
+
+    def meet_real_world(self, deed: str) -> None:
+        """The running thread is about to do something real, such as "starts a process"."""
+        self.record.real_world = self.record.real_world or deed
+        if self._refuses_real_world:
+            self.halt(Halt("uncontrolled", f"the test {deed}", self.who_waits()))
 
     def shorten(self) -> None:
         """Give the schedule only a little longer to end."""
@@ -297,7 +325,7 @@ class Scheduler:
                 controlled.unwinds = True
                 with contextlib.suppress(RuntimeError):
                     controlled.baton.release()
-                real_join(controlled.thread, _UNWIND_SECONDS)
+                controlled.join_for_real(_UNWIND_SECONDS)
         finally:
             self.unwinding = False
             logging.disable(disabled)
@@ -340,7 +368,8 @@ class Scheduler:
             while self.running is not me and not me.unwinds:
                 me.baton.acquire()
         except BaseException as error:
-            if me is self.main:
+            # In its own turn it is the thread's own affair, as after `PyThreadState_SetAsyncExc`.
+            if me is self.main and self.running is not me:
                 self.interrupt(error)
             raise
         if me.unwinds:
@@ -348,7 +377,7 @@ class Scheduler:
         if self._leaving is not None:
             # So that `is_alive` and `threading.enumerate` agree with the schedule.
             leaving, self._leaving = self._leaving, None
-            real_join(leaving.thread, _UNWIND_SECONDS)
+            leaving.join_for_real(_UNWIND_SECONDS)
         if self._must_abort and me is self.main:
             self._must_abort = False
             self.unwind_others()

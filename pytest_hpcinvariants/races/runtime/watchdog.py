@@ -84,8 +84,8 @@ class Watchdog:
         if blocked:
             reason = f"{stuck.name} has blocked outside our control for {_BLOCKED_SECONDS} s"
             advice = (
-                "It waits for something real: a socket, a process, or a lock, queue or thread "
-                "made before the test, as at import.\nMake that in the test or in a "
+                "It waits for something real: a process, a lock that was held as the test began, "
+                "or a socket or thread made before it.\nMake that in the test or in a "
                 "function-scoped fixture, or put a stand-in in its place."
             )
         else:
@@ -98,13 +98,12 @@ class Watchdog:
         waiting = [WaitingThread(stuck.name, stack, "is stuck")]
         others = [line for line in scheduler.who_waits() if line.who != stuck.name]
         scheduler.request_halt(Halt("uncontrolled", reason, waiting + others, advice))
-        assert stuck.thread.ident is not None
         if stuck is scheduler.main and self._can_signal:
             # Only a signal gets a thread out of a system call, and only the main thread.
             self._signalled = scheduler
-            signal.pthread_kill(stuck.thread.ident, _SIGNAL)
+            signal.pthread_kill(stuck.ident, _SIGNAL)
             return
-        ident = ctypes.c_ulong(stuck.thread.ident)
+        ident = ctypes.c_ulong(stuck.ident)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(ScheduleOver))
         if stuck is not scheduler.main:
             scheduler.abandon_running_thread()

@@ -135,12 +135,12 @@ class ScheduleSearch:
     def exhausted(self) -> bool:
         return not self._waiting and not self._dropped
 
-    def learn(self, choices: Choices) -> None:
-        """Queue the schedules that depart once more than the one just run."""
+    def learn(self, choices: Choices, go_on: bool = True) -> None:
+        """Count a run, and with `go_on` queue the schedules that depart once more than it did."""
         self._runs += 1
         if self._runs == 1:
             self._offered.update(cost for offer in choices.offers for cost in offer.costs)
-        if isinstance(choices, _RandomChoices):
+        if isinstance(choices, _RandomChoices) or not go_on:
             return
         ranks: dict[tuple[Cost, bool], tuple[int, ...] | None] = {}
         visits = collections.Counter(offer.place for offer in choices.offers)

@@ -8,15 +8,19 @@ from typing import NamedTuple
 
 from pytest_hpcinvariants.races.search.choices import Plan
 
-_TOKEN = re.compile(r"([0-9a-f]{8})-([0-9a-f]{1,8}(?:-\d{1,9}\.\d{1,9})*)")
+_TOKEN = re.compile(r"([0-9a-f]{8})-([0-9a-f]{1,8}(?:-\d{1,9}\.\d{1,400})*)(-own)?")
 
 
 class ReplayToken(NamedTuple):
+    """`ReplayToken.parse("5d41402a-9c3f07b1-4.2")` is the inverse of `str(token)`."""
+
     test: str
     plan: Plan
+    #: Whether the schedule is one of the second pass, in which the test's own waits are raced.
+    races_own_waits: bool = False
 
     def __str__(self) -> str:
-        return f"{self.test}-{self.plan}"
+        return f"{self.test}-{self.plan}{'-own' * self.races_own_waits}"
 
     def advice(self) -> str:
         return f"Replay it with: --hpc-replay={self}"
@@ -29,7 +33,7 @@ class ReplayToken(NamedTuple):
                 f"{text!r} is not a replay token. Copy all of it from the failure; "
                 "it looks like 5d41402a-9c3f07b1-4.2"
             )
-        return cls(match[1], Plan.parse(match[2]))
+        return cls(match[1], Plan.parse(match[2]), bool(match[3]))
 
 
 def short_id(name: str) -> str:

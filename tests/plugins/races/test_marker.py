@@ -104,7 +104,7 @@ def worker(request):
     thread.join()
     events.append("down")
 
-@pytest.mark.deadline_race(schedules=10)
+@pytest.mark.deadline_race(schedules=10, own_waits="guard")
 def test_fixtures(worker, deadline_race, tmp_path, monkeypatch, caplog, capsys, request):
     assert not request.node.user_properties
     request.getfixturevalue("record_property")("size", 1)
@@ -218,24 +218,18 @@ def test_allow(): pass
 @marked(premptions=1)
 def test_typo(): pass
 
-@marked
-@pytest.mark.mpi(n=1)
-def test_with_mpi(): pass
-
-@marked
-@pytest.mark.bandwidth(limit=1)
-def test_with_bandwidth(): pass
+@marked(own_waits=True)
+def test_own_waits(): pass
 """
     )
-    result.assert_outcomes(skipped=1, xfailed=1, passed=2, failed=5, errors=6)
+    result.assert_outcomes(skipped=1, xfailed=1, passed=2, failed=5, errors=5)
     result.stdout.fnmatch_lines(
         [
             "*fixture 'missing' not found",
             "*schedules=0 must be a whole number, 1 or more",
             "*allow='TimeoutError' must be an exception class*",
             "*did you mean 'preemptions'*",
-            "*deadline_race and mpi markers cannot be used together*",
-            "*deadline_race and bandwidth markers cannot be used together*",
+            '*own_waits=True must be "auto", "race" or "guard"',
             "[[]nothing-checked] no deadline was reached in 1 schedule*",
             "[[]nothing-checked] no deadline was reached in 1 schedule*",
             "E *[[]deadlock] nothing can run:",

@@ -166,7 +166,7 @@ def test_a_timed_acquire_meets_a_lock_that_is_held_only_briefly(explore, subject
         assert subjects.call(mutex.acquire, timeout=1)
         mutex.release()
 
-    assert explore(test).rule == "deadline-race"
+    assert explore(test, allow=TimeoutError).rule == "deadline-race"
 
 
 def test_a_timer_of_the_code_under_test_races_its_cancellation(explore, subjects):

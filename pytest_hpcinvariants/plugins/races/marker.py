@@ -1,0 +1,29 @@
+"""Reads the `deadline_race` marker of a test."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_hpcinvariants.plugins.options import marker_arguments, misuse
+
+if TYPE_CHECKING:
+    from pytest_hpcinvariants.races.settings import RaceSettings
+
+_KEYWORDS = ("schedules", "preemptions", "deadlines", "allow", "seed", "own_waits")
+
+
+def read_marker(item: pytest.Item) -> RaceSettings | None:
+    """The settings of the closest marker, or None if there is none. A bad one fails the test."""
+    arguments = marker_arguments(item, "deadline_race", _KEYWORDS, positional=0)
+    if arguments is None:
+        return None
+    if not isinstance(item, pytest.Function):
+        misuse(item, "the deadline_race marker is for test functions")
+    from pytest_hpcinvariants.races.settings import RaceSettings
+
+    try:
+        return RaceSettings(**arguments)
+    except ValueError as error:
+        misuse(item, f"deadline_race: {error}")

@@ -1,0 +1,92 @@
+"""Finds what went wrong in a schedule, leaving out honest timeouts and what follows from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from pytest_hpcinvariants.races.runtime.origins import Sources
+from pytest_hpcinvariants.races.runtime.record import Halt, RaisedError, ScheduleRecord
+from pytest_hpcinvariants.races.settings import RaceSettings
+
+Cause = RaisedError | Halt
+
+_TIMEOUT_NAME = re.compile(r"Timed?[Oo]ut|Deadline|^BrokenBarrierError$")
+
+
+class HonestTimeouts:
+    """Knows the exceptions by which the code says that a wait has run out."""
+
+    def __init__(self, settings: RaceSettings, sources: Sources) -> None:
+        #: With `allow=` the user has named them all.
+        self.are_given = settings.allow is not None
+        self._classes = settings.allowed
+        self._sources = sources
+        self._learnt: set[object] = set()
+
+    def __contains__(self, error: BaseException) -> bool:
+        if isinstance(error, self._classes):
+            return True
+        return not self.are_given and (
+            is_named_timeout(error) or self._signature(error) in self._learnt
+        )
+
+    def learn(self, error: BaseException) -> None:
+        """From now on, this class is honest where it comes from this line."""
+        self._learnt.add(self._signature(error))
+
+    def _signature(self, error: BaseException) -> object:
+        return type(error), self._sources.of_error(error)
+
+
+def is_named_timeout(error: BaseException) -> bool:
+    """True for a `PoolTimeout`, a `DeadlineExceeded`, and any class derived from one."""
+    return any(_TIMEOUT_NAME.search(cls.__name__) for cls in type(error).__mro__)
+
+
+@dataclasses.dataclass
+class Judgement:
+    #: The first thing that went wrong and is not forgiven, if any.
+    cause: Cause | None = None
+    #: The honest timeouts that came before it.
+    timeouts: list[RaisedError] = dataclasses.field(default_factory=list)
+
+    def lost_a_thread(self, before: Cause) -> bool:
+        """Whether a timeout had ended a thread, a task or the test, with nobody to handle it."""
+        return any(raised not in before.progress.collected for raised in self.timeouts)
+
+
+def judge(record: ScheduleRecord, honest: HonestTimeouts) -> Judgement:
+    """Once a timeout has ended a thread, the test cannot expect that thread's work to be done."""
+    judgement = Judgement()
+    for raised in record.errors:
+        for error in leaves(raised.error):
+            origin = record.sources.of_error(error) or raised.origin
+            # A guard that ran out in a deadlock raises a timeout too, but not an honest one.
+            hung = origin[:2] in record.clock.hung_guards
+            if raised.progress.injected and error in honest and not hung:
+                judgement.timeouts.append(raised)
+            elif not (
+                raised.is_kept
+                or raised.is_collected()
+                or (origin.in_test and judgement.lost_a_thread(before=raised))
+            ):
+                judgement.cause = dataclasses.replace(raised, error=error, origin=origin)
+                return judgement
+    halt = record.halt
+    if halt is not None and not (halt.rule == "deadlock" and judgement.lost_a_thread(before=halt)):
+        judgement.cause = halt
+    return judgement
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The exceptions of a group, and the original of which simpy raises a copy."""
+    cause = error.__cause__
+    if type(error).__name__ in ("ExceptionGroup", "BaseExceptionGroup"):
+        for member in getattr(error, "exceptions", ()):
+            yield from leaves(member)
+    elif cause is not None and type(cause) is type(error) and repr(cause) == repr(error):
+        yield from leaves(cause)
+    else:
+        yield error

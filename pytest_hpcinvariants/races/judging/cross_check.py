@@ -1,0 +1,279 @@
+"""Tells a race from a test that merely relies on a wait not running out.
+
+Any test fails if enough of its waits expire: `assert done.wait(5)` does, and so does
+`sleep(0.1); assert started`. But a race needs its deadline to land at a particular moment. So
+when a schedule fails after a wait was moved, we run it once more with that wait expiring *at
+once*, before anything else has happened.
+
+- If that run does not fail, the failure needed its moment, and is a race.
+- If it fails, and the test had provided for the expiry (with an `except`, an `if`, or by
+  collecting or cancelling a task), then the code broke an invariant when it timed out. That is a
+  bug too, unless the failed assertion is about the timeout itself.
+- Otherwise the test simply does not expect this wait to run out.
+
+The same run shows which exception is a library's own way to report a timeout.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import enum
+import functools
+import traceback
+from types import CodeType, FrameType
+
+from pytest_hpcinvariants.races.judging import raising, statements
+from pytest_hpcinvariants.races.judging.causes import Cause, HonestTimeouts, judge, leaves
+from pytest_hpcinvariants.races.judging.explaining import moved_waits
+from pytest_hpcinvariants.races.runtime.deadlines import Deadline
+from pytest_hpcinvariants.races.runtime.record import Halt, RaisedError, ScheduleRecord
+from pytest_hpcinvariants.races.runtime.tracing import LineEvent, LineTracer
+from pytest_hpcinvariants.races.schedule_runner import ScheduleRunner
+from pytest_hpcinvariants.races.search.choices import Choices, Plan
+
+# What a stand-in raises when the code takes a path that its author did not foresee.
+_INCOMPLETE_MOCK = (AttributeError, TypeError, StopIteration, StopAsyncIteration)
+
+
+class Blame(enum.IntEnum):
+    """How much a failed schedule says about the code under test."""
+
+    #: The test relies on a wait not running out, and says no more than that.
+    NONE = 0
+    #: It fails whenever a wait of the code runs out. Either the code or the test is at fault.
+    UNCLEAR = 1
+    CODE = 2
+
+
+@dataclasses.dataclass
+class _TracedRun:
+    record: ScheduleRecord
+    events: list[LineEvent]
+
+
+class CrossCheck:
+    """Weighs the failures of one test. `unmarked` says that its author never asked for a search."""
+
+    def __init__(self, runner: ScheduleRunner, honest: HonestTimeouts, unmarked: bool) -> None:
+        self._runner = runner
+        self._sources = runner.sources
+        self._honest = honest
+        self._unmarked = unmarked
+        self._runs: dict[object, _TracedRun] = {}
+
+    def blame(self, record: ScheduleRecord, cause: Cause) -> Blame:
+        """It may also learn that the cause is an honest timeout, which gives `Blame.NONE`."""
+        waits = moved_waits(record, cause)
+        in_test = isinstance(cause, RaisedError) and cause.origin.in_test
+        if isinstance(cause, Halt) and cause.rule != "deadlock":
+            return Blame.CODE
+        if not waits:
+            # Only the order of threads changed, on which a test may depend as well as the code.
+            return Blame.UNCLEAR if in_test and self._unmarked else Blame.CODE
+        blame = Blame.CODE
+        for wait in reversed(waits):
+            if wait.is_own:
+                blame = min(blame, self._blame_own_wait(record, cause, wait))
+            elif not self._is_accident(cause):
+                blame = min(blame, self._blame_raced_wait(record, cause, wait))
+            if blame == Blame.NONE:
+                break
+        return blame
+
+    def _blame_own_wait(self, record: ScheduleRecord, cause: Cause, wait: Deadline) -> Blame:
+        if wait.number is None or not (record.clock.races_own_waits or self._unmarked):
+            return Blame.CODE  # A tie that the test's author set up under the marker.
+        run = self._expiring_at_once(record, wait)
+        if run is None:
+            return Blame.NONE
+        second = judge(run.record, self._honest).cause
+        reaction = self._reaction(run, second)
+        expires_anyway = wait.origin[:2] in self._plain.record.clock.expired_lines
+        if wait.kind == "timeout" and not expires_anyway and not reaction:
+            return Blame.NONE  # A safety net.
+        if second is None:
+            return Blame.CODE
+        if self._place(second) != self._place(cause):
+            # Such as `sleep(1); assert started; task.cancel()`, which tests a cancellation too.
+            return Blame.CODE if cause.progress.cancellations else Blame.NONE
+        if reaction and not self._is_about_the_wait(run, second, reaction):
+            return Blame.CODE
+        return Blame.NONE
+
+    def _blame_raced_wait(self, record: ScheduleRecord, cause: Cause, wait: Deadline) -> Blame:
+        if wait.number is None:
+            return Blame.CODE
+        run = self._expiring_at_once(record, wait)
+        if run is None:
+            return Blame.UNCLEAR
+        if self._learn_timeouts(run) and judge(record, self._honest).cause is None:
+            return Blame.NONE
+        second = judge(run.record, self._honest).cause
+        if second is None:
+            return Blame.CODE
+        reaction = self._reaction(run, second)
+        same_place = self._place(second) == self._place(cause)
+        about_the_wait = same_place and self._is_about_the_wait(run, second, reaction)
+        if about_the_wait and reaction.collected:
+            return Blame.NONE
+        if wait.origin.forced or self._honest.are_given:
+            return Blame.CODE  # With `raced()` or `allow=`, the test has to accept an expiry.
+        if reaction and same_place:
+            return Blame.NONE if about_the_wait else Blame.CODE
+        collected_by_code = any(r.error in self._honest for r in second.progress.collected)
+        if about_the_wait or collected_by_code or wait.kind == "delay":
+            return Blame.NONE
+        return Blame.UNCLEAR
+
+    def _is_accident(self, cause: Cause) -> bool:
+        """Whether the code under test crashed, which no expiry of its own waits excuses."""
+        if isinstance(cause, Halt) or cause.origin.in_test:
+            return False
+        if self._unmarked and isinstance(cause.error, _INCOMPLETE_MOCK):
+            return False
+        return not raising.is_deliberate(cause.error, self._sources)
+
+    def _learn_timeouts(self, run: _TracedRun) -> bool:
+        """Learn what the call that waited raises, on purpose, when its wait simply runs out."""
+        wait, sources = run.record.clock.moved[-1], self._sources
+        met = [event.error for event in run.events if event.error is not None]
+        met += [error for raised in run.record.errors for error in leaves(raised.error)]
+        usual = {type(event.error) for event in self._plain.events}
+        from_wait = [error for error in met if raising.comes_out_of(error, wait, sources)]
+        # Only the first: what a later call raises may be the damage that the timeout has done.
+        first = next((e for e in from_wait if type(e) not in usual), next(iter(from_wait), None))
+        if first is None or not raising.is_deliberate(first, sources):
+            return False
+        if self._unmarked or raising.could_mean_timeout(first):
+            self._honest.learn(first)
+        return first in self._honest
+
+    def _reaction(self, run: _TracedRun, failure: Cause | None) -> _Reaction:
+        """What the test did about the expiry, which it does not do in the plain run."""
+        record, plain = run.record, self._plain
+        progress = failure.progress if failure else record.progress()
+        functions = {function for function, _ in record.clock.moved[-1].callers}
+        functions |= {frame.f_code for frame, _ in self._test_frames(failure)}
+        escaped = [raised.error for raised in record.errors if raised not in progress.collected]
+        ways = _ways(_before(run.events, failure), functions, escaped)
+        usual = _ways(plain.events, functions, [])
+        plain_errors = {(r.origin, type(r.error)) for r in plain.record.errors}
+        cancellations = record.cancellations[: progress.cancellations]
+        return _Reaction(
+            branches=[branch for branch, way in ways if (branch, way) not in usual],
+            collected=any(
+                raised.origin.in_test
+                and (raised.origin, type(raised.error)) not in plain_errors
+                and not any(raised.error is error for error in escaped)
+                for raised in progress.collected
+            ),
+            cancelled=not set(cancellations) <= set(plain.record.cancellations),
+        )
+
+    def _is_about_the_wait(self, run: _TracedRun, failure: Cause, reaction: _Reaction) -> bool:
+        """Whether the failed statement only looks at the wait's outcome, or at the clock."""
+        wait = run.record.clock.moved[-1]
+        if isinstance(failure, Halt):
+            # Only test code is stuck, waiting for the work that timed out.
+            stuck = [self._sources.last_of(waiting.stack) for waiting in failure.waiting]
+            return bool(reaction) and all(origin is None or origin.in_test for origin in stuck)
+        if not failure.origin.in_test:
+            return False
+        return any(
+            self._asserts_outcome(frame, line, wait, reaction, run.record)
+            for frame, line in self._test_frames(failure)
+        )
+
+    def _asserts_outcome(
+        self,
+        frame: FrameType,
+        line: int,
+        wait: Deadline,
+        reaction: _Reaction,
+        record: ScheduleRecord,
+    ) -> bool:
+        assertion = statements.Assertion(frame.f_code.co_filename, line)
+        if not assertion:
+            return False
+        if assertion.is_about_time() or any(map(assertion.lies_in, reaction.branches)):
+            return True
+        outcomes = assertion.variables(functools.partial(raising.holds_exception, frame))
+        for branch in reaction.branches:
+            outcomes |= assertion.set_by_branch(branch)
+        if wait.is_own:
+            outcomes |= assertion.set_by_helpers()
+        elif not reaction and not _tried_again(record, wait):
+            for function, call_line in wait.callers:
+                if self._sources[function.co_filename] == "test":
+                    if assertion.is_at(function.co_filename, call_line):
+                        return True
+                    for call in statements.enclosing(function.co_filename, call_line)[-1:]:
+                        outcomes |= statements.written_by(call)
+        return assertion.rests_on(outcomes)
+
+    def _test_frames(self, failure: Cause | None) -> list[tuple[FrameType, int]]:
+        if isinstance(failure, RaisedError):
+            entries = list(traceback.walk_tb(failure.error.__traceback__))
+        else:
+            entries = [e for waiting in failure.waiting for e in waiting.stack] if failure else []
+        return [entry for entry in entries if self._sources[entry[0].f_code.co_filename] == "test"]
+
+    def _place(self, failure: Cause) -> object:
+        return failure.rule if isinstance(failure, Halt) else (failure.origin, type(failure.error))
+
+    @functools.cached_property
+    def _plain(self) -> _TracedRun:
+        return self._traced(Plan(), races_own_waits=False, expires_at_once=None)
+
+    def _expiring_at_once(self, record: ScheduleRecord, wait: Deadline) -> _TracedRun | None:
+        """The same schedule up to this wait, which then expires. None if it did not repeat."""
+        key = (wait.plan, record.clock.races_own_waits, wait.number)
+        if key not in self._runs:
+            self._runs[key] = self._traced(*key)
+        moved = self._runs[key].record.clock.moved
+        repeated = moved and moved[-1].callers and moved[-1].origin == wait.origin
+        return self._runs[key] if repeated else None
+
+    def _traced(self, plan: Plan, races_own_waits: bool, expires_at_once: int | None) -> _TracedRun:
+        tracer = LineTracer(self._sources)
+        record = self._runner.run(Choices(plan), races_own_waits, expires_at_once, tracer)
+        return _TracedRun(record, tracer.events)
+
+
+@dataclasses.dataclass
+class _Reaction:
+    #: The `try` and `if` statements at which the test took another way.
+    branches: list[ast.stmt]
+    #: Whether it asked a task for its exception, or cancelled one that was under way.
+    collected: bool
+    cancelled: bool
+
+    def __bool__(self) -> bool:
+        return bool(self.branches) or self.collected or self.cancelled
+
+
+def _before(events: list[LineEvent], failure: Cause | None) -> list[LineEvent]:
+    error = failure.error if isinstance(failure, RaisedError) else failure
+    ends = (index for index, event in enumerate(events) if error and event.error is error)
+    return events[: next(ends, None)]
+
+
+def _ways(
+    events: list[LineEvent], functions: set[CodeType], escaped: list[BaseException]
+) -> set[tuple[ast.stmt, object]]:
+    """Each `if` with the line that it led to, and each `try` with the class that it caught."""
+    ways: set[tuple[ast.stmt | None, object]] = set()
+    for function, line, next_line, error in (e for e in events if e.function in functions):
+        file = function.co_filename
+        if error is None:
+            ways.add((statements.condition_at(file, line), next_line))
+        elif not any(error is other for other in escaped):
+            ways.add((statements.handler_of(file, line), type(error)))
+    return {(branch, way) for branch, way in ways if branch is not None}
+
+
+def _tried_again(record: ScheduleRecord, wait: Deadline) -> bool:
+    """Whether the code waited anew on the same line, so that what it returned was no timeout."""
+    assert wait.number is not None
+    return wait.kind == "timeout" and wait.origin in record.clock.origins[wait.number + 1 :]

@@ -1,0 +1,161 @@
+"""Reads the source of test code, to tell what a statement handles and what an assertion is about.
+
+`cross_check` has two questions. Does the test provide for a wait that runs out, with an `except`
+or an `if`? And is a failed assertion about that wait's outcome, or about something else?
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_SWALLOWS = re.compile(r"suppress|[Rr]aises|move_on|CancelScope")
+_READS_CLOCK = re.compile(r"\b(time|monotonic|perf_counter|current_time)(_ns)?\(\)")
+_ADDS_TO = ("append", "add", "extend", "update", "setdefault", "insert")
+
+
+@functools.lru_cache(maxsize=1024)
+def enclosing(file: str, line: int) -> tuple[ast.stmt, ...]:
+    """The statements that hold this line, from the outermost in. Empty without the source."""
+    return tuple(node for node in _statements(file) if _spans(node, line))
+
+
+def handler_of(file: str, line: int) -> ast.stmt | None:
+    """The `try`, or the `with suppress(...)`, that may catch an exception from this line."""
+    for node in reversed(enclosing(file, line)):
+        if isinstance(node, _FUNCTIONS):
+            break
+        catches = getattr(node, "handlers", None) or (
+            isinstance(node, ast.With | ast.AsyncWith) and _SWALLOWS.search(_header_text(node))
+        )
+        if catches and any(_spans(inner, line) for inner in vars(node)["body"]):
+            return node
+    return None
+
+
+def condition_at(file: str, line: int) -> ast.stmt | None:
+    """The `if` or `match` whose condition stands on this line."""
+    innermost = enclosing(file, line)[-1:]
+    return next((node for node in innermost if isinstance(node, ast.If | ast.Match)), None)
+
+
+class Assertion:
+    """The statement of test code at which a run failed, and the variables that it rests on."""
+
+    def __init__(self, file: str, line: int) -> None:
+        self._chain = enclosing(file, line)
+        functions = [node for node in self._chain if isinstance(node, _FUNCTIONS)]
+        # The outermost, as a test's helpers and threads share its variables.
+        self._scope = _within(functions[0]) if functions else []
+
+    def is_at(self, file: str, line: int) -> bool:
+        return bool(self._chain) and self._chain[-1:] == enclosing(file, line)[-1:]
+
+    def rests_on(self, names: Iterable[str]) -> bool:
+        """Whether it uses one of these variables, or one that is worked out from them."""
+        derived, known = set(names), -1
+        while known < len(derived):
+            known = len(derived)
+            for node in self._scope:
+                if _reads(node, derived):
+                    derived |= written_within(node) if _decides(node) else written_by(node)
+        deciding = [node for node in self._chain[:-1] if _decides(node)]
+        return any(_reads(node, derived) for node in [*deciding, *self._chain[-1:]])
+
+    def is_about_time(self) -> bool:
+        timing = [node for node in self._scope if _READS_CLOCK.search(_header_text(node))]
+        names = [name for node in timing for name in written_by(node)]
+        return any(node in timing for node in self._chain[-1:]) or self.rests_on(names)
+
+    def variables(self, accept: Callable[[str], bool]) -> set[str]:
+        """Those of the test's variables, such as "results" or "self.task", that `accept` takes."""
+        return {name for node in self._scope for name in _names(node, ast.Load) if accept(name)}
+
+    def set_by_helpers(self) -> set[str]:
+        """The variables in which the test's other functions, such as its tasks, leave results."""
+        helpers = [n for n in self._scope if isinstance(n, _FUNCTIONS) and n not in self._chain]
+        return {name for helper in helpers for name in written_within(helper)}
+
+    def set_by_branch(self, branch: ast.stmt) -> set[str]:
+        """The variables that are set or left unset, depending on the way taken at `branch`."""
+        loops = [node for node in self._chain if isinstance(node, _LOOPS)]
+        if any(branch in _within(loop) for loop in loops):
+            # A later turn of the loop sets the others afresh.
+            handlers = getattr(branch, "handlers", [])
+            return {name for handler in handlers for name in written_within(handler)}
+        return written_within(branch)
+
+    def lies_in(self, branch: ast.stmt) -> bool:
+        """Whether it is reached only by way of this `except` or `if`, as a `pytest.fail()` is."""
+        arms = [branch] if isinstance(branch, ast.If) else getattr(branch, "handlers", [])
+        is_unconditional = isinstance(self._chain[-1], ast.Raise) or "fail(" in self._text()
+        return is_unconditional and any(self._chain[-1] in _within(arm) for arm in arms)
+
+    def _text(self) -> str:
+        return _header_text(self._chain[-1])
+
+    def __bool__(self) -> bool:
+        return bool(self._chain)
+
+
+def written_by(statement: ast.stmt) -> set[str]:
+    """The variables that a statement assigns or adds to, leaving out any block that it opens."""
+    written = _names(statement, ast.Store)
+    for node in _header(statement):
+        match node:
+            case ast.Subscript(value=container, ctx=ast.Store()):
+                written.add(ast.unparse(container))
+            case ast.Attribute(value=container, attr=method) if method in _ADDS_TO:
+                written.add(ast.unparse(container))
+    return written
+
+
+def written_within(block: ast.AST) -> set[str]:
+    return {name for statement in _within(block) for name in written_by(statement)}
+
+
+def _reads(statement: ast.stmt, names: set[str]) -> bool:
+    return not names.isdisjoint(_names(statement, ast.Load))
+
+
+def _decides(statement: ast.stmt) -> bool:
+    return isinstance(statement, (ast.If, ast.Match, *_LOOPS))
+
+
+def _names(statement: ast.stmt, context: type) -> set[str]:
+    """Reading `a.b.c` reads "a", "a.b" and "a.b.c"."""
+    nodes = (node for node in _header(statement) if isinstance(node, ast.Name | ast.Attribute))
+    return {ast.unparse(node) for node in nodes if isinstance(node.ctx, context)}
+
+
+def _header(statement: ast.stmt) -> Iterator[ast.AST]:
+    """The statement's own expressions, and not those of the block that it opens."""
+    for child in ast.iter_child_nodes(statement):
+        if isinstance(child, ast.expr | ast.withitem):
+            yield from ast.walk(child)
+
+
+def _header_text(statement: ast.stmt) -> str:
+    children = ast.iter_child_nodes(statement)
+    return " ".join(ast.unparse(c) for c in children if isinstance(c, ast.expr | ast.withitem))
+
+
+def _within(block: ast.AST) -> list[ast.stmt]:
+    return [node for node in ast.walk(block) if isinstance(node, ast.stmt)]
+
+
+def _spans(node: ast.stmt, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+@functools.cache
+def _statements(file: str) -> list[ast.stmt]:
+    try:
+        return _within(ast.parse("".join(linecache.getlines(file))))
+    except (SyntaxError, ValueError):
+        return []
