@@ -9,7 +9,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from pytest_hpcinvariants.bandwidth.traces.cells import decimal_mark, read_number, unit_size
+from pytest_hpcinvariants.bandwidth.traces.table.cells import decimal_mark, read_number, unit_size
 from pytest_hpcinvariants.bandwidth.traces.source import COLUMNS, Row, TraceFile
 
 _DELIMITERS = ",;\t| "
