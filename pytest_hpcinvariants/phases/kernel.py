@@ -1,4 +1,7 @@
-"""What Linux says, and does, about one file's pages in the page cache."""
+"""Asks Linux how much of one open file is in the page cache, and has it drop those pages.
+
+These are the system calls behind `page_cache`, which walks folders and words the findings.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Whether files are out of the page cache, and putting them out of it without root."""
+"""Checks that files are out of the page cache, and puts them out of it without root.
+
+A read that follows a write measures memory, not storage, unless the cache was flushed between
+them. These functions are behind the fixture's `assert_cold` and `evict`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Invocations timed as they run, in one process or on every rank."""
+"""Times a test's invocations as they run, and checks them when it ends.
+
+Each process has a `Stopwatch`. On ranks, the `Timings` of all of them are merged first: a phase
+lasts from the first rank's start to the last rank's end.
+"""
 
 from __future__ import annotations
 
@@ -28,13 +32,15 @@ _MAX_GROUPS = 8
 
 
 class Timing(TypedDict):
+    """One finished invocation."""
+
     counts: dict[str, int]
     start: float
     end: float
     location: str | None
 
 
-class Recording(TypedDict):
+class Timings(TypedDict):
     """What one process saw, as JSON data."""
 
     host: str
@@ -42,7 +48,9 @@ class Recording(TypedDict):
     unfinished: int
 
 
-class Recorder:
+class Stopwatch:
+    """Times the invocations of one process, on a clock that returns seconds."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._begun: list[Counts] = []
@@ -58,26 +66,26 @@ class Recorder:
         end = max(start, self._clock())  # a wall clock can be set back
         self._finished.append(Timing(counts=counts, start=start, end=end, location=location))
 
-    def recording(self) -> Recording:
+    def timings(self) -> Timings:
         finished = sorted(self._finished, key=lambda timing: timing["start"])
         unfinished = len(self._begun) - len(finished)
-        return Recording(host=os.uname().nodename, finished=finished, unfinished=unfinished)
+        return Timings(host=os.uname().nodename, finished=finished, unfinished=unfinished)
 
 
-def check_recordings(structure: Structure, by_rank: Mapping[int, Recording]) -> Report:
+def check_timings(structure: Structure, by_rank: Mapping[int, Timings]) -> Report:
     """Check a run in which a phase lasts from the first rank's start to the last rank's end."""
     by_rank = dict(sorted(by_rank.items()))
     findings = _disagreement(by_rank) or _check_phases(structure, by_rank)
-    if unfinished := max(recording["unfinished"] for recording in by_rank.values()):
+    if unfinished := max(timings["unfinished"] for timings in by_rank.values()):
         note = f"Left out: {plural(unfinished, 'invocation')} that raised or never ended."
         findings = [_with_note(finding, note) for finding in findings]
     return Report(findings)
 
 
-def _disagreement(by_rank: Mapping[int, Recording]) -> list[Finding]:
+def _disagreement(by_rank: Mapping[int, Timings]) -> list[Finding]:
     groups: list[tuple[list[Counts], list[int]]] = []
-    for rank, recording in by_rank.items():
-        sequence: list[Counts] = [timing["counts"] for timing in recording["finished"]]
+    for rank, timings in by_rank.items():
+        sequence: list[Counts] = [timing["counts"] for timing in timings["finished"]]
         for known, ranks in groups:
             if len(known) == len(sequence) and all(map(same_counts, known, sequence)):
                 ranks.append(rank)
@@ -105,9 +113,9 @@ class _Phase:
     timing: Timing
 
 
-def _check_phases(structure: Structure, by_rank: Mapping[int, Recording]) -> list[Finding]:
-    by_phase = zip(*(recording["finished"] for recording in by_rank.values()), strict=True)
-    phases = [_merge(dict(zip(by_rank, timings, strict=True))) for timings in by_phase]
+def _check_phases(structure: Structure, by_rank: Mapping[int, Timings]) -> list[Finding]:
+    by_phase = zip(*(timings["finished"] for timings in by_rank.values()), strict=True)
+    phases = [_merge(dict(zip(by_rank, phase, strict=True))) for phase in by_phase]
     if not phases:
         message = (
             "the test is marked phases, but timed no invocation. Ask for the phases fixture, "
@@ -117,7 +125,7 @@ def _check_phases(structure: Structure, by_rank: Mapping[int, Recording]) -> lis
     findings = structure.check(Invocation(**phase.timing) for phase in phases).findings
     if len(by_rank) == 1:
         return findings
-    hosts = {recording["host"] for recording in by_rank.values()}
+    hosts = {timings["host"] for timings in by_rank.values()}
     return [_blame_ranks(finding, phases, len(hosts)) for finding in findings]
 
 

@@ -1,4 +1,7 @@
-"""The sequences of invocations that a benchmark allows, and the check of a run against them."""
+"""States which sequences of invocations a benchmark allows, and checks a run against them.
+
+The marker, the MLPerf check and users' own drivers all end here, with a list of `Invocation`s.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,9 @@ _MAX_ROWS = 10
 class Invocation:
     """One run of a benchmark: what it did, as in `{"write": 10, "read": 0}`, and when.
 
-    Times are seconds, datetimes or ISO 8601 strings. Findings quote `location`, such as a log file.
+    Times are seconds, datetimes or ISO 8601 strings. Findings quote `location`::
+
+        Invocation({"write": 10}, "2025-07-10 15:24:11Z", "2025-07-10 15:26:43Z", "write.log")
     """
 
     def __init__(self, counts: Counts, start: Time, end: Time, location: str | None = None) -> None:
@@ -74,7 +79,10 @@ class Structure:
         return f"Structure({', '.join([*map(repr, self._sequences), f'max_gap={self._max_gap}'])})"
 
     def check_counts(self, counts: Counts) -> Report:
-        """Before a run: are these the counts of an invocation in some allowed sequence?"""
+        """Before a run: are these the counts of an invocation in some allowed sequence?
+
+        For example, `rule.check_counts({"write": 10, "read": 0}).raise_for_errors()`.
+        """
         counts = parse_counts(counts)
         allowed = [step for sequence in self._sequences for step in sequence]
         if not allowed:
@@ -86,7 +94,10 @@ class Structure:
         return Report([Finding("phase-counts", message)])
 
     def check(self, invocations: Iterable[Invocation]) -> Report:
-        """After a run: are the invocations, in order of start time, an allowed sequence?"""
+        """After a run: are the invocations, in order of start time, an allowed sequence?
+
+        For example, `rule.check([write, read]).raise_for_errors()`.
+        """
         ordered = _by_start(invocations)
         if not ordered:
             message = f"there is no invocation to check\n\n{self._allowed()}"
@@ -164,6 +175,7 @@ class Structure:
 
 
 def parse_counts(counts: Counts) -> dict[str, int]:
+    """A copy of the counts as plain integers, or a `TypeError` that says what they should be."""
     if not isinstance(counts, Mapping) or not all(isinstance(name, str) for name in counts):
         raise TypeError(f'counts are a dict such as {{"write": 10, "read": 0}}, not {counts!r}')
     for name, count in counts.items():
@@ -173,6 +185,7 @@ def parse_counts(counts: Counts) -> dict[str, int]:
 
 
 def same_counts(first: Counts, second: Counts) -> bool:
+    """Compare two sets of counts, in which one that is left out is 0."""
     return all(first.get(name, 0) == second.get(name, 0) for name in {*first, *second})
 
 

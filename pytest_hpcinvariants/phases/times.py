@@ -1,4 +1,7 @@
-"""Points in time, as numbers, datetimes or ISO 8601 strings, put on one scale."""
+"""Puts points in time on one scale of seconds, whether they are numbers, datetimes or text.
+
+A time without a zone cannot be compared with one that has a zone, so each remembers which it was.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +12,11 @@ import numbers
 import re
 from collections.abc import Iterable
 
+from pytest_hpcinvariants.dates import parse_date
 from pytest_hpcinvariants.units import format_duration
 
 Time = float | datetime.datetime | str
 
-# `datetime.fromisoformat` reads neither "Z" nor most fractions before Python 3.11.
-_ISO_8601 = re.compile(
-    r"(\d{4})-?(\d\d)-?(\d\d)[T ](\d\d):?(\d\d)(?::?(\d\d)(?:[.,](\d+))?)?"
-    r" ?(?:(Z|UTC)|([-+])(\d\d)(?::?([0-5]\d))?)?",
-    re.IGNORECASE,
-)
 # Only this many digits: "20250710" and "20250710152350" are no counts of seconds.
 _EPOCH_SECONDS = re.compile(r"\d{9,10}(\.\d+)?")
 _EXPECTED = 'seconds, a datetime or an ISO 8601 string such as "2025-07-10T15:24:11.9Z"'
@@ -34,11 +32,11 @@ class Moment:
     label: str
 
 
-def parse_time(value: object, name: str) -> Moment:
-    """Read a time. `name` labels errors."""
+def parse_time(value: object, name: str, day_first: bool | None = None) -> Moment:
+    """Read a time. `name` labels errors, and `day_first` settles a date such as 03/04/2025."""
     label = f"{name}={value}" if isinstance(value, datetime.datetime) else f"{name}={value!r}"
     if isinstance(value, str):
-        value = _from_text(value.strip(), label)
+        value = _from_text(value.strip(), label, day_first)
     if isinstance(value, datetime.datetime):
         zoned = value.utcoffset() is not None
         # Not the local zone: the answer must not depend on where the check runs.
@@ -52,6 +50,7 @@ def parse_time(value: object, name: str) -> Moment:
 
 
 def require_one_clock(moments: Iterable[Moment]) -> None:
+    """Raise `ValueError` if some of the times have a zone and others have none."""
     by_kind = {moment.zoned: moment for moment in moments}
     if len(by_kind) > 1:
         raise ValueError(
@@ -62,6 +61,7 @@ def require_one_clock(moments: Iterable[Moment]) -> None:
 
 
 def require_in_order(start: Moment, end: Moment) -> None:
+    """Raise `ValueError` unless the two can be the start and the end of one run."""
     require_one_clock([start, end])
     if end.seconds < start.seconds:
         raise ValueError(
@@ -78,20 +78,10 @@ def format_seconds(seconds: float, limit: float | None = None) -> str:
     return f"{seconds:,.{decimals}f}".rstrip("0").rstrip(".") + " s"
 
 
-def _from_text(text: str, label: str) -> datetime.datetime | float:
+def _from_text(text: str, label: str, day_first: bool | None) -> datetime.datetime | float:
     if _EPOCH_SECONDS.fullmatch(text):
         return float(text)
-    match = _ISO_8601.fullmatch(text)
-    if match is None:
-        raise ValueError(f"{label} is not a time: give {_EXPECTED}")
-    year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
-    fraction, utc, sign, zone_hours, zone_minutes = match.groups("")[6:]
-    microsecond = int(fraction[:6].ljust(6, "0"))
     try:
-        zone = datetime.timezone.utc if utc else None
-        if sign:
-            offset = datetime.timedelta(hours=int(zone_hours), minutes=int(zone_minutes or 0))
-            zone = datetime.timezone(offset if sign == "+" else -offset)
-        return datetime.datetime(year, month, day, hour, minute, second, microsecond, zone)
+        return parse_date(text, day_first)
     except ValueError as error:
-        raise ValueError(f"{label} is not a time: {error}") from None
+        raise ValueError(f"{label} is not a time ({error}): give {_EXPECTED}") from None

@@ -1,20 +1,20 @@
 import pytest
 
 from pytest_hpcinvariants.phases import MLPERF_CHECKPOINTING
-from pytest_hpcinvariants.phases.recording import Recorder, check_recordings
+from pytest_hpcinvariants.phases.recording import Stopwatch, check_timings
 
 
 def rank(*times, host="a"):
     """The recording of a write, and then of a read, at these times."""
-    recorder = Recorder(iter(times).__next__)
+    stopwatch = Stopwatch(iter(times).__next__)
     for counts in [{"write": 10}, {"read": 10}][: len(times) // 2]:
-        with recorder.invocation(counts):
+        with stopwatch.invocation(counts):
             pass
-    return {**recorder.recording(), "host": host}
+    return {**stopwatch.timings(), "host": host}
 
 
 def check(*recordings):
-    return check_recordings(MLPERF_CHECKPOINTING, dict(enumerate(recordings)))
+    return check_timings(MLPERF_CHECKPOINTING, dict(enumerate(recordings)))
 
 
 def test_the_gap_runs_from_the_last_end_to_the_first_start():

@@ -1,4 +1,7 @@
-"""Rule 4.7.1 of MLPerf Storage: how a checkpointing result must have been invoked."""
+"""Checks an archive of MLPerf Storage results against rule 4.7.1, on checkpointing.
+
+`archive` finds the workloads, `runs` reads each invocation's files, and `rule` judges them.
+"""
 
 from pytest_hpcinvariants.phases.mlperf.archive import Workload, find_workloads
 from pytest_hpcinvariants.phases.mlperf.rule import (

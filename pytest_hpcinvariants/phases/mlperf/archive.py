@@ -14,8 +14,8 @@ from pathlib import Path
 
 _CHECKPOINTING = ("checkpointing", "checkpoint")
 _DIVISIONS = ("closed", "open")
-_METADATA = re.compile(r"checkpointing_(.*_)?metadata\.json")
-_RESULT_FILE = re.compile(r"[^.].*_metadata\.json|summary\.json")
+_METADATA = re.compile(r"checkpointing_(.*_)?metadata\.json", re.IGNORECASE)
+_RESULT_FILE = re.compile(r"[^.].*_metadata\.json|summary\.json", re.IGNORECASE)
 _TIMESTAMP = re.compile(r"\d{8}_\d{6}")
 _CLUTTER = ("__MACOSX", "__pycache__", "lost+found")
 

@@ -1,4 +1,8 @@
-"""Judges a checkpointing workload by rule 4.7.1."""
+"""Judges the checkpointing workloads of an archive by rule 4.7.1 of MLPerf Storage.
+
+A CLOSED result writes 10 checkpoints and reads 10, in one invocation or in two that are at most
+30 s apart. `archive` finds the workloads, `runs` reads their files, and a `Structure` checks them.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,8 @@ from pytest_hpcinvariants.units import format_size
 
 _MAX_GAP = "30 s"
 _MEMORY_FACTOR = 3
+# Seconds by which the clocks of two hosts that launch invocations may plausibly differ.
+_CLOCK_SKEW = 2.0
 
 #: What a CLOSED checkpointing result may look like.
 MLPERF_CHECKPOINTING = Structure(
@@ -54,7 +60,9 @@ def check_mlperf(folder: str | os.PathLike[str]) -> MlperfReport:
     """Check every checkpointing workload in an MLPerf Storage archive, or in a folder within one.
 
     Each finding's `location` is its workload's folder. A damaged file is a finding too;
-    only a folder with no workload raises `ValueError`.
+    only a folder with no workload raises `ValueError`::
+
+        check_mlperf("results").raise_for_errors()
     """
     reports = [check_workload(workload) for workload in find_workloads(folder)]
     findings = [finding for report in reports for finding in report.findings]
@@ -62,6 +70,7 @@ def check_mlperf(folder: str | os.PathLike[str]) -> MlperfReport:
 
 
 def check_workload(workload: Workload) -> MlperfReport:
+    """Check one of the workloads that `find_workloads` gives."""
     try:
         report = _judge(workload.name, _read_runs(workload))
     except ValueError as error:
@@ -111,19 +120,37 @@ def _check_open(name: str, runs: Sequence[Run]) -> MlperfReport:
 
 
 def _check_runs(name: str, structure: Structure, runs: Sequence[Run]) -> MlperfReport:
-    gaps = [_gap(name, before, after) for before, after in itertools.pairwise(runs)]
+    gaps, pauses, warnings = [], [], []
+    for before, after in itertools.pairwise(runs):
+        gaps.append(gap := _gap(name, before, after))
+        skew = _clock_skew_warning(gap, before, after)
+        pauses.append(0.0 if skew else gap.seconds)
+        warnings += skew
     # The metadata and the summary may be on different clocks, so lay the runs out by their gaps.
     invocations = []
     start = end = 0.0
-    for run, gap in zip(runs, [0.0, *(gap.seconds for gap in gaps)], strict=True):
-        start = max(start, end + gap)
+    for run, pause in zip(runs, [0.0, *pauses], strict=True):
+        start = max(start, end + pause)
         end = start + run.duration
         invocations.append(Invocation(run.counts, start, end, location=run.name))
     findings = [
         dataclasses.replace(finding, message="\n\n".join([finding.message, *map(str, gaps)]))
         for finding in structure.check(invocations).findings
     ]
-    return MlperfReport(findings, gaps)
+    return MlperfReport(findings + warnings, gaps)
+
+
+def _clock_skew_warning(gap: Gap, before: Run, after: Run) -> list[Finding]:
+    """An exit and a launch that overlap by a moment, while the timed sections do not."""
+    apart = after.start.seconds - before.end.seconds
+    if not -_CLOCK_SKEW <= gap.seconds < 0 <= apart or before.end.zoned != after.start.zoned:
+        return []
+    message = (
+        f"{after.name} was launched {format_seconds(-gap.seconds)} before {before.name} exited, "
+        f"but their timed sections are {format_seconds(apart)} apart. This looks like clock skew "
+        f"between two hosts\n\n{gap}"
+    )
+    return [Finding("phase-overlap", message, "warning")]
 
 
 def _gap(name: str, before: Run, after: Run) -> Gap:

@@ -1,4 +1,8 @@
-"""Reads one invocation's folder: `summary.json` and `*_metadata.json`."""
+"""Reads the folder of one invocation of the benchmark: its `summary.json` and `*_metadata.json`.
+
+Whatever is wrong with a file becomes a `ValueError` that names the file and the field, which
+`rule` turns into a finding about that one workload.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,9 @@ import stat
 from pathlib import Path
 from typing import Any
 
+from pytest_hpcinvariants.dates import is_day_first
 from pytest_hpcinvariants.phases.times import Moment, parse_time, require_in_order
+from pytest_hpcinvariants.text import decode
 from pytest_hpcinvariants.units import format_size
 
 _MAX_FILE_SIZE = 64 << 20
@@ -53,6 +59,7 @@ class Document:
         return total * 2**30
 
     def time(self, *spellings: str) -> Moment | None:
+        """The time in the first of these fields that is there."""
         field = next((field for field in spellings if self.get(field) is not None), None)
         if field is None:
             return None
@@ -60,7 +67,8 @@ class Document:
         # Epoch milliseconds would make every gap 1,000 times too long.
         if not isinstance(value, str) and not 0 <= _number(value) < _YEAR_5138:
             raise self.error(field, "an ISO 8601 time or epoch seconds")
-        return parse_time(value, f"{self.name}: {field}")
+        texts = (each for each in self._content.values() if isinstance(each, str))
+        return parse_time(value, f"{self.name}: {field}", is_day_first(texts))
 
     def required_time(self, *spellings: str) -> Moment:
         moment = self.time(*spellings)
@@ -86,8 +94,12 @@ class Document:
         if data.startswith(b"version https://git-lfs"):
             raise ValueError(f"{self.name} is a Git LFS pointer: run `git lfs pull`")
         try:
-            # No field that we read needs more than ASCII, so a legacy encoding does no harm.
-            content = json.loads(data.decode(json.detect_encoding(data), errors="replace"))
+            content = json.loads(decode(data))
+        except json.JSONDecodeError as error:
+            line = error.doc.split("\n")[error.lineno - 1][max(error.colno - 40, 0) :][:60].strip()
+            raise ValueError(
+                f"{self.name} is truncated or not JSON: {error}, at {line!r}"
+            ) from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{self.name} is truncated or not JSON: {error}") from None
         if not isinstance(content, dict):
@@ -112,6 +124,7 @@ class Run:
 
     @property
     def duration(self) -> float:
+        """Seconds from launch to exit where those are known, or else of the timed section."""
         if self.invocation_start and self.invocation_end:
             return self.invocation_end.seconds - self.invocation_start.seconds
         return self.end.seconds - self.start.seconds
@@ -141,10 +154,11 @@ def read_run(folder: Path) -> Run | None:
 def _only_file(run: Path, pattern: str) -> Path:
     ending = pattern.removeprefix("*")
     try:
-        names = sorted(path.name for path in run.iterdir() if path.name.endswith(ending))
+        names = sorted(path.name for path in run.iterdir() if path.name.lower().endswith(ending))
     except OSError as error:
         raise ValueError(f"{run.name} cannot be listed: {error.strerror}") from None
-    names = [ending] if ending in names else [name for name in names if name[0] != "."]
+    exact = [name for name in names if name.lower() == ending]
+    names = exact or [name for name in names if name[0] != "."]
     if not names:
         raise ValueError(f"{run.name}/{pattern if ending[0] == '_' else ending} is missing")
     if len(names) > 1:

@@ -1,4 +1,7 @@
-"""The `phases` marker and fixture, and the option `--hpc-mlperf`."""
+"""The hooks of the `phases` marker and fixture, and of the option `--hpc-mlperf`.
+
+The work is in `fixture` and `mlperf`, which are imported only by a run that needs them.
+"""
 
 from __future__ import annotations
 
@@ -39,9 +42,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("phases") is not None:
-        from pytest_hpcinvariants.plugins.phases.fixture import start_recording
+        from pytest_hpcinvariants.plugins.phases.fixture import start_timing
 
-        start_recording(item)
+        start_timing(item)
 
 
 @pytest.fixture

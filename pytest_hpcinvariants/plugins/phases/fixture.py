@@ -1,4 +1,7 @@
-"""What the `phases` marker and fixture do in a test that uses them."""
+"""The object behind the `phases` fixture, and the check that the marker adds to a test's end.
+
+It is imported only for a test that uses one of the two.
+"""
 
 from __future__ import annotations
 
@@ -10,30 +13,40 @@ import pytest
 
 from pytest_hpcinvariants.findings import Report
 from pytest_hpcinvariants.phases import Structure, page_cache
-from pytest_hpcinvariants.phases.recording import Recorder, Recording, check_recordings
+from pytest_hpcinvariants.phases.recording import Stopwatch, Timings, check_timings
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.mpi.marker import is_marked
 from pytest_hpcinvariants.plugins.options import marker_arguments, misuse
+from pytest_hpcinvariants.plugins.phases.keys import STOPWATCH
 from pytest_hpcinvariants.units import Quantity
-
-_RECORDER = pytest.StashKey[Recorder]()
 
 
 class Phases:
-    """The `phases` fixture."""
+    """The `phases` fixture::
+
+    with phases.invocation(write=10):
+        save(folder)
+    phases.evict(folder)
+    phases.assert_cold(folder)
+    with phases.invocation(read=10):
+        load(folder)
+    """
 
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
+        # A race search sets the fixtures up for each schedule, and each is checked by itself.
+        if item.get_closest_marker("phases") is not None:
+            start_timing(item)
 
     def invocation(self, /, **counts: int) -> contextlib.AbstractContextManager[None]:
         """Time a `with` block as one invocation, such as `invocation(write=10, read=0)`."""
-        if _RECORDER not in self._item.stash:
+        if STOPWATCH not in self._item.stash:
             misuse(
                 self._item,
                 "nothing would check phases.invocation: mark the test with "
                 "@pytest.mark.phases(structure), and time invocations before its body ends",
             )
-        return self._item.stash[_RECORDER].invocation(counts)
+        return self._item.stash[STOPWATCH].invocation(counts)
 
     def evict(self, path: str | os.PathLike[str]) -> None:
         """Write back a file, or all files under a folder, and drop them from the page cache."""
@@ -45,27 +58,31 @@ class Phases:
         checks_for(self._item).enforce(page_cache.check_cold(path, at_most))
 
 
-def start_recording(item: pytest.Item) -> None:
+def start_timing(item: pytest.Item) -> None:
+    """Give a marked test a fresh stopwatch, and have it checked when the body ends."""
     _structure(item)  # a bad marker should fail before the benchmark runs, not after
     # `mpiexec pytest` runs an unmarked test on every rank too, but as separate runs.
     together = is_marked(item)
     # Monotonic clocks of different hosts have nothing in common.
-    recorder = Recorder(time.time if together else time.monotonic)
-    item.stash[_RECORDER] = recorder
+    stopwatch = Stopwatch(time.time if together else time.monotonic)
+    item.stash[STOPWATCH] = stopwatch
 
     def check() -> Report:
-        del item.stash[_RECORDER]
+        if item.stash.get(STOPWATCH, None) is not stopwatch:
+            return Report()
+        del item.stash[STOPWATCH]
         if together:
-            return checks_for(item).across_ranks("phases", recorder.recording())
-        return judge(item, {0: recorder.recording()})
+            return checks_for(item).across_ranks("phases", stopwatch.timings())
+        return judge(item, {0: stopwatch.timings()})
 
     checks_for(item).at_end(check)
 
 
-def judge(item: pytest.Item, by_rank: dict[int, Recording]) -> Report:
-    timed = max(len(recording["finished"]) for recording in by_rank.values())
+def judge(item: pytest.Item, by_rank: dict[int, Timings]) -> Report:
+    """Check the invocations of one process, or those of all ranks together."""
+    timed = max(len(timings["finished"]) for timings in by_rank.values())
     checks_for(item).count("invocations checked", timed)
-    return check_recordings(_structure(item), by_rank)
+    return check_timings(_structure(item), by_rank)
 
 
 def _structure(item: pytest.Item) -> Structure:

@@ -1,4 +1,7 @@
-"""Turns the workloads of an MLPerf Storage archive into tests."""
+"""Turns the workloads of an MLPerf Storage archive into tests, for `--hpc-mlperf`.
+
+They are added to the session beside the user's own tests, so `-k`, xdist and JUnit work on them.
+"""
 
 from __future__ import annotations
 
@@ -55,6 +58,8 @@ class _AddToSession:
 
 
 class Archive(pytest.Collector):
+    """The node "mlperf", which holds the workloads."""
+
     workloads: list[Workload]
 
     def collect(self) -> Iterator[pytest.Item]:
@@ -63,6 +68,8 @@ class Archive(pytest.Collector):
 
 
 class WorkloadItem(pytest.Item):
+    """One workload as a test. Its gaps go to `-rP` and to the JUnit file."""
+
     def __init__(self, *, workload: Workload, **node_arguments: Any) -> None:
         super().__init__(**node_arguments)
         self._workload = workload

@@ -104,3 +104,15 @@ def test_a_single_invocation_that_fits_in_memory_is_a_warning(archive, memory, w
 def test_a_split_run_that_fits_in_memory_is_no_warning(archive):
     archive.split(archive.folder(), summary={"host_memory_GB": [9000]})
     assert rules(archive) == []
+
+
+@pytest.mark.parametrize(
+    ("overlap", "apart", "severity"), [(0.4, 15, "warning"), (9, 15, "error"), (0.4, -1, "error")]
+)
+def test_a_moments_overlap_outside_the_timed_sections_is_skew(archive, overlap, apart, severity):
+    archive.run(archive.folder(), 10, 0, invocation_end_time=EPOCH)
+    archive.run(archive.folder(), 0, 10, 100 + apart, 200, invocation_start_time=EPOCH - overlap)
+    report = check_mlperf(archive.root)
+    assert [(f.rule, f.severity) for f in report.findings] == [("phase-overlap", severity)]
+    assert ("clock skew" in str(report)) == report.ok
+    assert [gap.seconds for gap in report.gaps] == [-overlap]

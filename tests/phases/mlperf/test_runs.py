@@ -49,6 +49,8 @@ def become_dangling(path):
         (METADATA, lambda path: path.with_name("b_metadata.json").touch(), "more than one"),
         (SUMMARY, update(end=None), "summary.json: end or end_time is missing"),
         (SUMMARY, update(end="soon"), "summary.json: end='soon' is not a time"),
+        (SUMMARY, update(end="10/07/2025 13:00"), "whether the day or the month comes first"),
+        (SUMMARY, replace("{", "// mine\n{"), "line 1 column 1 (char 0), at '// mine'"),
         (SUMMARY, update(end=float("nan")), "summary.json: end is nan"),
         (SUMMARY, update(end="2025-07-10T12:00:00"), "the end is 120 s before the start"),
         (SUMMARY, update(end="2025-07-10T13:00:00Z"), "has no time zone"),
@@ -77,6 +79,9 @@ def test_damage_fails_one_workload_and_names_file_and_field(archive, name, damag
     ("name", "change"),
     [
         *((SUMMARY, recode(encoding)) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
+        (SUMMARY, update(start="10.07.2025 12:02:00", end="10 Jul 2025 12:03:40")),
+        (SUMMARY, update(start="10/07/2025 12:02:00", end="13/07/2025 12:03:40")),
+        (SUMMARY, lambda path: path.rename(path.with_suffix(".JSON"))),
         (SUMMARY, replace('"start"', '"start_time"')),
         (SUMMARY, replace('"end"', '"end_time"')),
         (SUMMARY, lambda path: path.rename(path.with_name("0_summary.json"))),

@@ -9,8 +9,8 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from pytest_hpcinvariants.bandwidth.traces.table.cells import decimal_mark, read_number, unit_size
 from pytest_hpcinvariants.bandwidth.traces.source import COLUMNS, Row, TraceFile
+from pytest_hpcinvariants.bandwidth.traces.table.cells import decimal_mark, read_number, unit_size
 
 _DELIMITERS = ",;\t| "
 _HEADER_LINES = 100
