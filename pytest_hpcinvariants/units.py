@@ -1,4 +1,8 @@
-"""Sizes, rates and durations, parsed and printed."""
+"""Parses and prints sizes, rates and durations, such as "4 KiB", "25 Gbit/s" and "20 ms".
+
+Every marker and option that takes a quantity reads it here. Inside the package they are plain
+numbers of bytes and seconds.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +18,21 @@ _QUANTITY = re.compile(r"\s*([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(
 _DATA_UNIT = re.compile(r"(?:([kmgtpe])(i?))?(bytes?|bits?|b)", re.IGNORECASE)
 _PER_SECOND = re.compile(r"(.+?)\s*(/\s*s(?:ec(?:ond)?)?|ps)", re.IGNORECASE)
 _SECONDS = {
-    **dict.fromkeys(["ns"], 1e-9),
+    **dict.fromkeys(["ns", "nsec", "nanoseconds"], 1e-9),
     **dict.fromkeys(["us", "\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"], 1e-6),
-    **dict.fromkeys(["ms", "msec"], 1e-3),
+    **dict.fromkeys(["usec", "microseconds"], 1e-6),
+    **dict.fromkeys(["ms", "msec", "milliseconds"], 1e-3),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
     **dict.fromkeys(["min", "mins", "minute", "minutes"], 60.0),
     **dict.fromkeys(["h", "hr", "hour", "hours"], 3600.0),
+    **dict.fromkeys(["d", "day", "days"], 86400.0),
 }
 
 
 def parse_size(value: Quantity, name: str = "size") -> float:
     """Bytes, from a number or a string such as "4 KiB". `name` labels errors."""
+    if type(value) is int and 0 <= value < 2**63:
+        return float(value)  # Every recorded transfer comes by here.
     return _parse(value, name, 'a number of bytes or a string such as "4 KiB"', _size_factor)
 
 
@@ -42,18 +50,32 @@ def parse_duration(value: Quantity | datetime.timedelta, name: str = "duration")
     return _parse(value, name, expected, lambda unit: _SECONDS.get(unit.lower()))
 
 
+def unit_of(value: Quantity | None) -> str | None:
+    """The unit as the user wrote it: "Gbps" for "10Gbps", and None for a bare number."""
+    match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+    return match[2] if match else None
+
+
 def format_size(nbytes: float) -> str:
+    """Give "512 B" or "6.00 GiB"."""
     if abs(nbytes) < 1024 and float(nbytes).is_integer():
         return f"{int(nbytes)} B"
     names = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]
     return _scaled(nbytes, [(name, 1024.0**power) for power, name in enumerate(names)])
 
 
-def format_rate(bytes_a_second: float) -> str:
-    return f"{format_size(bytes_a_second)}/s"
+def format_rate(bytes_a_second: float, unit: str | None = None, digits: int = 3) -> str:
+    """Give "300 GiB/s", or the rate in the user's own `unit`, such as "10.8 Mbit/s"."""
+    if unit is None:
+        return f"{format_size(bytes_a_second)}/s"
+    amount = bytes_a_second / parse_rate(f"1 {unit}")
+    decimals = max(digits - 1 - math.floor(math.log10(amount or 1)), 0)
+    number = f"{amount:,.{decimals}f}"
+    return f"{number.rstrip('0').rstrip('.') if decimals else number} {unit}"
 
 
 def format_duration(seconds: float) -> str:
+    """Give "20.0 ms" or "1,234 s"."""
     if seconds == 0:
         return "0 s"
     return _scaled(seconds, [("ns", 1e-9), ("us", 1e-6), ("ms", 1e-3), ("s", 1.0)])

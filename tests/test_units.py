@@ -55,3 +55,15 @@ def test_quantities_are_printed_with_three_digits():
     assert units.format_rate(300 * 2**30) == "300 GiB/s"
     assert units.format_duration(0.02) == "20.0 ms"
     assert units.format_duration(1234.5) == "1,234 s"
+
+
+@pytest.mark.parametrize(
+    ("written", "factor", "printed"),
+    [
+        ("10Gbps", 1.234, "12.3 Gbps"),
+        ("1 GB/s", 1500, "1,500 GB/s"),
+        ("5 MiB/s", 0.002, "0.01 MiB/s"),
+    ],
+)
+def test_a_rate_is_printed_in_the_unit_that_the_user_wrote(written, factor, printed):
+    assert units.format_rate(units.parse_rate(written) * factor, units.unit_of(written)) == printed

@@ -1,17 +1,22 @@
-"""A throughput ceiling, and the exact check of transfers against it."""
+"""Checks transfers against a throughput ceiling, exactly.
+
+`windows` finds the stretch of time that is furthest over the limit. This module decides whether
+that excess is real or only the rounding of a float clock, and checks the latency and the floor.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 import numpy as np
 
 from pytest_hpcinvariants.bandwidth import messages
-from pytest_hpcinvariants.bandwidth.transfers import Floats, Indices, Transfers
-from pytest_hpcinvariants.bandwidth.windows import busy_time, worst_window
-from pytest_hpcinvariants.findings import Finding, Report
-from pytest_hpcinvariants.units import Quantity, parse_duration, parse_rate, parse_size
+from pytest_hpcinvariants.bandwidth.bounds import Bounds, CeilingReport
+from pytest_hpcinvariants.bandwidth.labels import Indices
+from pytest_hpcinvariants.bandwidth.transfers import Transfers
+from pytest_hpcinvariants.bandwidth.windows import Floats, busy_time, worst_window
+from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.units import Quantity, parse_duration, parse_rate, parse_size, unit_of
 
 # Rounding that a correct link cannot avoid, in steps of the float clock: at the two ends of a
 # window, and at each distinct end time, since `now += nbytes / limit` can err one way for ever.
@@ -20,55 +25,40 @@ _STEPS_AN_END = 0.5
 _RELATIVE_SLACK = 1e-12
 
 
-@dataclasses.dataclass
-class CeilingReport(Report):
-    """A `Report` with the figures of the worst window, which a pass has too."""
-
-    #: The smallest burst that would pass.
-    excess_bytes: float = 0.0
-    #: The first start and the last end of the window's transfers; None with no transfer.
-    window: tuple[float, float] | None = None
-    #: The time that the window's bytes need, `latency + bytes / limit`, over the time they took.
-    ratio: float = 0.0
-    #: The positions of the window's transfers among those checked.
-    indices: Indices = dataclasses.field(
-        default_factory=lambda: np.empty(0, np.intp), repr=False, compare=False
-    )
-
-
-def add_note(report: Report, note: str) -> None:
-    """Add a line under the report's findings, if it has any."""
-    if report.findings:
-        last = report.findings[-1]
-        report.findings[-1] = dataclasses.replace(last, message=f"{last.message}\n{note}")
-
-
-class Ceiling:
+class Ceiling(Bounds):
     """What a link can carry: each transfer waits `latency`, then all share `limit`.
 
     `burst` bytes may pass on top of that, as from a full token bucket. `resolution` is the step
-    of a coarse clock. `floor` is the least mean rate while anything is in flight.
+    of a coarse clock. `floor` is the least mean rate while anything is in flight::
+
+        Ceiling("100 GiB/s", latency="20 ms").check(read_trace("run.csv")).raise_for_errors()
     """
 
     def __init__(
         self,
-        limit: Quantity,
+        limit: Quantity | None = None,
         latency: Quantity = 0.0,
         *,
         burst: Quantity = 0.0,
         resolution: Quantity = 0.0,
         floor: Quantity | None = None,
     ) -> None:
-        self.limit = parse_limit(limit)
-        self.latency = parse_duration(latency, "latency")
-        self.burst = parse_size(burst, "burst")
-        self.resolution = parse_duration(resolution, "resolution")
-        self.floor = None if floor is None else parse_rate(floor, "floor")
+        super().__init__(
+            limit=math.inf if limit is None and floor is not None else parse_limit(limit),
+            latency=parse_duration(latency, "latency"),
+            burst=parse_size(burst, "burst"),
+            resolution=parse_duration(resolution, "resolution"),
+            floor=None if floor is None else parse_rate(floor, "floor"),
+            limit_unit=unit_of(limit),
+            floor_unit=unit_of(floor),
+        )
         if self.floor is not None and self.floor > self.limit:
             raise ValueError(f"floor={floor!r} is above limit={limit!r}: lower it, or swap them")
+        if limit is None and (self.latency or self.burst):
+            raise ValueError('latency and burst need a limit, as in limit="100 GiB/s"')
 
     def __repr__(self) -> str:
-        return f"Ceiling({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+        return f"Ceiling({', '.join(f'{key}={value!r}' for key, value in self.figures().items())})"
 
     def check(self, transfers: Transfers) -> CeilingReport:
         """Say whether some link with this ceiling could have carried the transfers."""
@@ -77,20 +67,28 @@ class Ceiling:
                 f"expected Transfers, not {type(transfers).__name__}: "
                 "use Transfers(start=, end=, nbytes=) or read_trace(path)"
             )
-        report = check_speed(self, transfers)
-        report.findings += check_floor(self, transfers)
-        return report
+        return check_ceiling(self, transfers)
 
 
-def parse_limit(limit: Quantity) -> float:
+def parse_limit(limit: Quantity | None) -> float:
+    """Bytes a second, above zero."""
+    if limit is None:
+        raise ValueError('a ceiling needs a limit, as in limit="100 GiB/s"')
     rate = parse_rate(limit, "limit")
     if rate == 0:
         raise ValueError(f'limit={limit!r} lets nothing through: give a rate such as "1 GB/s"')
     return rate
 
 
+def check_ceiling(ceiling: Bounds, transfers: Transfers) -> CeilingReport:
+    """Check the limit, the latency and the floor."""
+    report = check_speed(ceiling, transfers)
+    report.findings += check_floor(ceiling, transfers)
+    return report
+
+
 def check_speed(
-    ceiling: Ceiling, transfers: Transfers, skew: float = 0.0, among: Indices | None = None
+    ceiling: Bounds, transfers: Transfers, skew: float = 0.0, among: Indices | None = None
 ) -> CeilingReport:
     """Check the limit and the latency. Two transfers' clocks may disagree by `skew`.
 
@@ -98,6 +96,8 @@ def check_speed(
     """
     if not len(transfers):
         return CeilingReport([Finding("nothing-checked", "there is no transfer to check")])
+    if ceiling.limit == math.inf:
+        return CeilingReport()
     resolution = max(ceiling.resolution, transfers.resolution)
     excess, inside, broken = _search(ceiling, transfers, among, resolution + skew)
     first, last = float(transfers.start[inside].min()), float(transfers.end[inside].max())
@@ -121,26 +121,30 @@ def check_speed(
     return report
 
 
-def check_floor(ceiling: Ceiling, transfers: Transfers, busy: float | None = None) -> list[Finding]:
+def check_floor(ceiling: Bounds, transfers: Transfers, busy: float | None = None) -> list[Finding]:
     """Check the floor, over `busy` seconds if the caller knows better than the time stamps."""
     if not ceiling.floor or not len(transfers):
         return []
-    if busy is None:
-        # A coarse clock piles the transfers of one tick on top of each other. Spread them over
-        # the tick, but to no more than their own durations.
-        busy = min(
-            busy_time(transfers.start, transfers.end + transfers.resolution),
-            float((transfers.end - transfers.start).sum()),
-        )
+    busy = transfers.busy_time() if busy is None else busy
+    moved = float(transfers.nbytes.sum())
     rounding = (_STEPS_A_WINDOW + len(transfers)) * _clock_step(transfers)
     least_busy = busy * (1 - _RELATIVE_SLACK) - rounding - ceiling.resolution
-    if ceiling.floor * least_busy - transfers.nbytes.sum() < 1:
-        return []
-    return [Finding("bandwidth-floor", messages.under_floor(ceiling.floor, transfers, busy))]
+    if ceiling.floor * least_busy - moved >= 1:
+        return [Finding("bandwidth-floor", messages.under_floor(ceiling, transfers, busy))]
+
+    # The clock may be too coarse to show a slow link, however slow.
+    resolution = max(ceiling.resolution, transfers.resolution)
+    most_busy = busy_time(transfers.start, transfers.end + resolution)
+    if not most_busy or (
+        ceiling.floor * most_busy > moved and most_busy > 2 * least_busy and resolution
+    ):
+        message = messages.floor_not_judged(ceiling, transfers, busy, resolution)
+        return [Finding("nothing-checked", message, "warning")]
+    return []
 
 
 def _search(
-    ceiling: Ceiling, transfers: Transfers, among: Indices | None, resolution: float
+    ceiling: Bounds, transfers: Transfers, among: Indices | None, resolution: float
 ) -> tuple[float, Indices, bool]:
     """The worst window's excess, its transfers, and whether it breaks the ceiling."""
     # An empty transfer is never the reason for an excess, and would hide the window of interest.

@@ -25,7 +25,7 @@ _BARRIERS = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Meeting:
+class BarrierTimes:
     """A rank's readings of its host's clock on entering and on leaving each barrier."""
 
     host: str
@@ -41,24 +41,24 @@ class Shift:
     error: float = 0.0
 
 
-def meet(barrier: Callable[[], object]) -> Meeting:
+def time_barriers(barrier: Callable[[], object]) -> BarrierTimes:
     """Every rank must call this. The first barrier also waits for latecomers, so take a few."""
-    meeting = Meeting(_host(), [], [])
+    barriers = BarrierTimes(_host(), [], [])
     for _ in range(_BARRIERS):
-        meeting.entered.append(time.perf_counter())
+        barriers.entered.append(time.perf_counter())
         barrier()
-        meeting.left.append(time.perf_counter())
-    return meeting
+        barriers.left.append(time.perf_counter())
+    return barriers
 
 
 def shift_to_host_clock(
-    transfers: Transfers, meeting: Meeting, chosen: Clock | None, usual: Iterable[Clock]
+    transfers: Transfers, barriers: BarrierTimes, chosen: Clock | None, usual: Iterable[Clock]
 ) -> Shift | None:
     """Go by the chosen clock, or else by one on which the transfers fall within the test.
 
     None means that the times are not real ones: they are simulated, or come from another run.
     """
-    began = meeting.entered[0]
+    began = barriers.entered[0]
     if chosen is not None:
         return _compare(chosen, began) if _keeps_real_time(chosen) else None
     first = float(transfers.origin) + float(transfers.start.min())
@@ -72,24 +72,24 @@ def shift_to_host_clock(
 
 
 def shifts_between_hosts(
-    meetings: Mapping[int, Meeting], latest: Mapping[int, float]
+    barriers_by_rank: Mapping[int, BarrierTimes], latest: Mapping[int, float]
 ) -> dict[int, Shift]:
     """By rank, the shift from its host's clock to seconds since a barrier.
 
     `latest` is the last time that each rank has recorded, on its host's clock.
     """
     hosts: dict[str, list[int]] = collections.defaultdict(list)
-    for rank, meeting in meetings.items():
-        hosts[meeting.host].append(rank)
+    for rank, barriers in barriers_by_rank.items():
+        hosts[barriers.host].append(rank)
 
     def all_inside(ranks: list[int], barrier: int) -> tuple[float, float]:
-        entered = max(meetings[rank].entered[barrier] for rank in ranks)
-        return entered, min(meetings[rank].left[barrier] for rank in ranks)
+        entered = max(barriers_by_rank[rank].entered[barrier] for rank in ranks)
+        return entered, min(barriers_by_rank[rank].left[barrier] for rank in ranks)
 
     groups = list(hosts.values())
     if any(operator.gt(*all_inside(ranks, b)) for ranks in groups for b in range(_BARRIERS)):
         # One rank left before another entered, so a host's processes do not share a clock here.
-        groups = [[rank] for rank in meetings]
+        groups = [[rank] for rank in barriers_by_rank]
 
     def shifts_at(barrier: int) -> dict[int, Shift]:
         shifts: dict[int, Shift] = {}

@@ -1,4 +1,7 @@
-"""A simpy device that keeps its ceiling."""
+"""A simpy device that keeps its ceiling, to adopt as a model or to compare one against.
+
+It shares its limit equally among the transfers that are sending, at O(log n) an event.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +57,7 @@ class SharedLink:
         self._timer: simpy.Event | None = None
 
     def transfer(self, nbytes: Quantity) -> simpy.Event:
-        """Start a transfer, and return the event of its end."""
+        """Start a transfer, and return the event of its end, as in `yield link.transfer(4096)`."""
         done = self._env.event()
         self._queue.append((parse_size(nbytes, "nbytes"), done))
         self._admit(self._env.now, 0.0)

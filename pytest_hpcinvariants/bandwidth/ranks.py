@@ -1,143 +1,203 @@
-"""One ceiling for the transfers of all ranks."""
+"""Judges the transfers of all ranks, once each rank's `Share` has come in.
+
+They are first put on one clock. Then they meet one ceiling and one budget together, or each rank
+meets them alone, which still takes all shares if a message's end is in its receiver's log.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
-from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
-from pytest_hpcinvariants.bandwidth.ceiling import Ceiling, CeilingReport, check_floor, check_speed
-from pytest_hpcinvariants.bandwidth.clocks import Meeting, Shift, shifts_between_hosts
-from pytest_hpcinvariants.bandwidth.recorder import Recording, judge
+from pytest_hpcinvariants.bandwidth.bounds import Bounds, CeilingReport, add_note, breaks_ceiling
+from pytest_hpcinvariants.bandwidth.ceiling import check_floor, check_speed
+from pytest_hpcinvariants.bandwidth.clocks import Shift, shifts_between_hosts
+from pytest_hpcinvariants.bandwidth.recording import Recording, judge
+from pytest_hpcinvariants.bandwidth.shares import Share
+from pytest_hpcinvariants.bandwidth.traffic.matching import timed_transfers
 from pytest_hpcinvariants.bandwidth.transfers import Transfers, concatenate
+from pytest_hpcinvariants.bandwidth.volume import Volume
 from pytest_hpcinvariants.bandwidth.windows import busy_time
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.wording import format_ranks
 
-Share = dict[str, Any]
-
-#: From one rank. They travel on its report, as JSON.
-MAX_TRANSFERS = 1_000_000
-
-
-def share_of(
-    ceiling: Ceiling, recording: Recording, meeting: Meeting, shift: Shift | None
-) -> Share:
-    """What one rank sends, as JSON. `shift` leads to its host's clock, if it used real time."""
-    transfers = recording.transfers
-    if len(transfers) > MAX_TRANSFERS:
-        raise ValueError(
-            f"this rank has {len(transfers):,} transfers, and across_ranks=True takes "
-            f"{MAX_TRANSFERS:,} from each: record fewer, larger ones"
-        )
-    labels: dict[str, int] = {}
-    return {
-        "ceiling": vars(ceiling),
-        "start": transfers.start.tolist(),
-        "end": transfers.end.tolist(),
-        "nbytes": transfers.nbytes.tolist(),
-        "label_index": [labels.setdefault(label, len(labels)) for label in transfers.labels],
-        "labels": list(map(str, labels)),
-        "resolution": transfers.resolution,
-        "origin": str(transfers.origin),
-        "left_out": recording.left_out,
-        "workloads_run": recording.workloads_run,
-        "meeting": dataclasses.asdict(meeting),
-        "shift": shift and dataclasses.asdict(shift),
-    }
+_UNSEEN = (
+    "Only the test's body is observed, and calls from compiled code only under "
+    "--hpc-sanitize-native."
+)
 
 
-def judge_shares(shares: Mapping[int, Share]) -> tuple[Ceiling, Transfers, CeilingReport]:
-    """The shared ceiling, all transfers on one clock, and the verdict."""
-    first = min(shares)
-    ceiling = Ceiling(**shares[first]["ceiling"])
-    if others := [rank for rank, share in shares.items() if share["ceiling"] != vars(ceiling)]:
-        message = (
-            f"the ceiling on {format_ranks(others)} is not that of rank {first}, {ceiling}: "
-            "give all ranks the same one, or set across_ranks=False"
-        )
-        return ceiling, concatenate([]), CeilingReport([Finding("nothing-checked", message)])
+@dataclasses.dataclass
+class Judgement:
+    """The findings, and what a plot and a table of the volume are made from."""
 
-    active = {rank: share for rank, share in sorted(shares.items()) if share["start"]}
-    shifts = _common_clock(active)
-    parts = [_transfers(rank, share, shifts[rank].by) for rank, share in active.items()]
-    error = max((shift.error for shift in shifts.values()), default=0.0)
+    report: CeilingReport
+    #: What the report's window is about: all ranks' transfers, or those of the worst rank.
+    recording: Recording
+    volumes: dict[int, Volume]
+    left_out: int = 0
 
-    def check(ceiling: Ceiling, merged: Transfers) -> CeilingReport:
-        report = check_speed(ceiling, merged, skew=2 * error)
-        owners = np.repeat(list(active), [len(part) for part in parts])
-        if error and all(finding.rule != "bandwidth-ceiling" for finding in report.findings):
-            # The leeway may hide a rank that breaks the ceiling alone, on its own exact clock.
-            for rank in active:
-                alone = check_speed(ceiling, merged, among=np.flatnonzero(owners == rank))
-                if any(finding.rule == "bandwidth-ceiling" for finding in alone.findings):
-                    report = alone
-                    break
-        ranks = tuple(np.unique(owners[report.indices]).tolist())
-        report.findings = [
-            dataclasses.replace(f, ranks=ranks) if f.rule == "bandwidth-ceiling" else f
-            for f in report.findings
-        ]
-        busy = None
-        if error:
-            # The least that it can have been, so that a skew never looks like a slow link.
-            own_times = (busy_time(part.start, part.end) for part in parts)
-            busy = max(busy_time(merged.start + error, merged.end - error), *own_times)
-        report.findings += check_floor(ceiling, merged, busy)
-        return report
 
-    recording = Recording(
-        concatenate(parts),
-        left_out=sum(share["left_out"] for share in shares.values()),
-        workloads_run=sum(share["workloads_run"] for share in shares.values()),
-        findings=_clock_warnings(active),
+def judge_shares(shares: Mapping[int, Share]) -> Judgement:
+    """The verdict on one recorder of every rank."""
+    shares = dict(sorted(shares.items()))
+    volumes = {rank: _volume(rank, share) for rank, share in shares.items()}
+    recordings, error = _on_one_clock(shares)
+    is_idle = not any(volume.count for volume in volumes.values())
+    if is_idle or any(share.across_ranks for share in shares.values()):
+        judgement = _judge_together(recordings, volumes, error)
+    else:
+        judgement = _judge_each(recordings, volumes)
+    if is_idle and any(share.traffic for share in shares.values()):
+        add_note(judgement.report, _UNSEEN)
+        if len(shares) == 1:  # A lone rank has nobody to send to.
+            findings = judgement.report.findings
+            findings[:] = [dataclasses.replace(each, severity="warning") for each in findings]
+    judgement.report.findings += _clock_warnings(shares)
+    judgement.left_out = sum(recording.left_out for recording in recordings.values())
+    return judgement
+
+
+def _judge_together(
+    recordings: Mapping[int, Recording], volumes: dict[int, Volume], error: float
+) -> Judgement:
+    each = list(recordings.values())
+    merged = dataclasses.replace(
+        each[0],
+        transfers=concatenate([recording.transfers for recording in each]),
+        claims=list(dict.fromkeys(claim for recording in each for claim in recording.claims)),
+        left_out=sum(recording.left_out for recording in each),
+        checks_made=sum(recording.checks_made for recording in each),
+        was_observed=any(recording.was_observed for recording in each),
     )
-    return ceiling, recording.transfers, judge(ceiling, recording, check)
+    volume = Volume.sum(volumes.values())
+    if problem := volume.count and _disagreement(recordings):
+        return Judgement(CeilingReport([Finding("nothing-checked", problem)]), merged, volumes)
+    check = functools.partial(_check_merged, recordings, error)
+    return Judgement(judge(merged, volume, check, len(recordings)), merged, volumes)
 
 
-def _common_clock(shares: Mapping[int, Share]) -> dict[int, Shift]:
-    """By rank, the shift to a common clock. Simulated times already share one."""
-    if not shares or any(share["shift"] is None for share in shares.values()):
-        return dict.fromkeys(shares, Shift())
-    meetings = {rank: Meeting(**share["meeting"]) for rank, share in shares.items()}
-    own = {rank: Shift(**share["shift"]) for rank, share in shares.items()}
-    latest = {
-        rank: float(Fraction(share["origin"])) + max(share["end"]) + own[rank].by
-        for rank, share in shares.items()
+def _judge_each(recordings: Mapping[int, Recording], volumes: dict[int, Volume]) -> Judgement:
+    """A rank that only receives passes. Each broken rule is shown for its worst rank."""
+    anyone_timed = any(len(recording.transfers) for recording in recordings.values())
+    reports = {}
+    for rank, recording in recordings.items():
+        is_checked = anyone_timed or not recording.ceiling
+        recording.checks_made += is_checked
+        reports[rank] = judge(recording, volumes[rank], rank_count=len(recordings))
+    worst_first = sorted(
+        reports,
+        key=lambda rank: (reports[rank].excess_bytes, volumes[rank].nbytes, volumes[rank].count),
+        reverse=True,
+    )
+    by_rule: dict[tuple[str, str, str | None], dict[int, Finding]] = {}
+    for rank in worst_first:
+        for each in reports[rank].findings:
+            by_rule.setdefault((each.rule, each.severity, each.location), {}).setdefault(rank, each)
+    worst = worst_first[0]
+    findings = [_for_the_worst_rank(by_rank) for by_rank in by_rule.values()]
+    return Judgement(
+        dataclasses.replace(reports[worst], findings=findings), recordings[worst], volumes
+    )
+
+
+def _for_the_worst_rank(by_rank: Mapping[int, Finding]) -> Finding:
+    worst, *others = by_rank
+    also = f"\n\nThe same goes for {format_ranks(others)}." if others else ""
+    message = f"rank {worst}: {by_rank[worst].message}{also}"
+    return dataclasses.replace(by_rank[worst], message=message, ranks=tuple(sorted(by_rank)))
+
+
+def _check_merged(
+    recordings: Mapping[int, Recording], error: float, ceiling: Bounds, merged: Transfers
+) -> CeilingReport:
+    """Check transfers whose times may each be off by `error`."""
+    parts = {rank: each.transfers for rank, each in recordings.items() if len(each.transfers)}
+    owners = np.repeat(list(parts), [len(part) for part in parts.values()])
+    report = check_speed(ceiling, merged, skew=2 * error)
+    if error and not breaks_ceiling(report):
+        # The leeway may hide a rank that breaks the ceiling alone, on its own exact clock.
+        alone = (check_speed(ceiling, merged, among=np.flatnonzero(owners == r)) for r in parts)
+        report = next(filter(breaks_ceiling, alone), report)
+    ranks = tuple(np.unique(owners[report.indices]).tolist())
+    report.findings = [
+        dataclasses.replace(each, ranks=ranks) if each.rule == "bandwidth-ceiling" else each
+        for each in report.findings
+    ]
+    busy = None
+    if error:
+        # The least that it can have been, so that a skew never looks like a slow link.
+        own_times = (busy_time(part.start, part.end) for part in parts.values())
+        busy = max(busy_time(merged.start + error, merged.end - error), *own_times)
+    report.findings += check_floor(ceiling, merged, busy)
+    return report
+
+
+def _disagreement(recordings: Mapping[int, Recording]) -> str | None:
+    demands = {
+        rank: {**(each.ceiling.figures() if each.ceiling else {}), **vars(each.budget)}
+        for rank, each in recordings.items()
     }
-    return {
-        rank: Shift(own[rank].by + host.by, own[rank].error + host.error)
-        for rank, host in shifts_between_hosts(meetings, latest).items()
-    }
+    first = min(demands)
+    others = [rank for rank in demands if demands[rank] != demands[first]]
+    given = ", ".join(f"{key}={value}" for key, value in demands[first].items() if value)
+    message = (
+        f"the ceiling on {format_ranks(others)} is not that of rank {first} ({given}): "
+        "give all ranks the same one, or set across_ranks=False"
+    )
+    return message if others else None
+
+
+def _volume(rank: int, share: Share) -> Volume:
+    observed = [share.traffic.volume(rank)] if share.traffic else []
+    return Volume.sum([Volume.of(share.recording.transfers), *observed])
+
+
+def _on_one_clock(shares: Mapping[int, Share]) -> tuple[dict[int, Recording], float]:
+    """Each rank's recording with its observed traffic added, and the largest error of a time."""
+    recorders = {rank: each for rank, each in shares.items() if len(each.recording.transfers)}
+    # Simulated times already share a clock.
+    own = {rank: each.shift for rank, each in recorders.items() if each.shift}
+    own = own if len(own) == len(recorders) else {}
+    logs = {rank: each.traffic for rank, each in shares.items() if each.traffic}
+    readings = {rank: times for rank, log in logs.items() if (times := log.times())}
+    logs = {rank: logs[rank] for rank in readings}
+    for rank, shift in own.items():
+        transfers = shares[rank].recording.transfers
+        readings.setdefault(rank, []).append(
+            float(transfers.origin + transfers.end.max()) + shift.by
+        )
+
+    barriers = {rank: shares[rank].barriers for rank in readings}
+    latest = {rank: max(times) for rank, times in readings.items()}
+    hosts = shifts_between_hosts(barriers, latest) if readings else {}
+    observed = timed_transfers(logs, hosts) if logs else {}
+    recordings = {}
+    for rank, share in shares.items():
+        recorded = share.recording.transfers
+        traffic, unfinished = observed.get(rank, (concatenate([]), 0))
+        shifted = recorded.shifted(own[rank].by + hosts[rank].by) if rank in own else recorded
+        transfers = concatenate([shifted, traffic])
+        names = [f"rank {rank}  {name}" for name in transfers.sources.names]
+        transfers.sources = dataclasses.replace(transfers.sources, names=names)
+        left_out = share.recording.left_out + unfinished
+        recordings[rank] = dataclasses.replace(
+            share.recording, transfers=transfers, left_out=left_out
+        )
+    errors = (host.error + own.get(rank, Shift()).error for rank, host in hosts.items())
+    return recordings, max(errors, default=0.0)
 
 
 def _clock_warnings(shares: Mapping[int, Share]) -> list[Finding]:
-    unreal = [rank for rank, share in shares.items() if share["shift"] is None]
-    if len(unreal) in (0, len(shares)) or len({s["meeting"]["host"] for s in shares.values()}) == 1:
+    active = {rank: each for rank, each in shares.items() if len(each.recording.transfers)}
+    unreal = [rank for rank, share in active.items() if share.shift is None]
+    if len(unreal) in (0, len(active)) or len({s.barriers.host for s in active.values()}) == 1:
         return []
     message = (
         f"the hosts' clocks were not aligned, since the times of {format_ranks(unreal)} are not "
         "readings of a clock during this test, as the others' are: call use_clock on every rank"
     )
     return [Finding("nothing-checked", message, "warning", tuple(unreal))]
-
-
-def _transfers(rank: int, share: Share, shift: float) -> Transfers:
-    labels = np.array([f"rank {rank}  {label}" for label in share["labels"]], dtype=object)
-    start, end, origin = np.array(share["start"]), np.array(share["end"]), Fraction(share["origin"])
-    resolution = share["resolution"]
-    if shift:
-        # Near zero the times look finer than the floats that they came from.
-        resolution += 2 * float(np.spacing(abs(end).max()))
-        start, end, origin = start + (shift + origin), end + (shift + origin), Fraction(0)
-    return Transfers(
-        start,
-        end,
-        share["nbytes"],
-        resolution=resolution,
-        labels=labels[share["label_index"]],
-        origin=origin,
-    )

@@ -1,128 +1,142 @@
-"""Collects a test's transfers, from any thread, task or simpy process."""
+"""The object through which a test records its transfers, from any thread, task or simpy process.
+
+It checks what it is given and writes it into a `Ledger`. `recording.judge` gives the verdict.
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import dataclasses
-import functools
-import numbers
-import sys
 import threading
-import time
-import traceback
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Hashable, Iterable, Iterator
 
 import simpy
 
-from pytest_hpcinvariants.bandwidth.ceiling import Ceiling, CeilingReport, add_note
+from pytest_hpcinvariants.bandwidth import patching
+from pytest_hpcinvariants.bandwidth.bounds import CeilingReport
+from pytest_hpcinvariants.bandwidth.ceiling import Ceiling
+from pytest_hpcinvariants.bandwidth.claims import DEFAULT_RTOL, Claim
 from pytest_hpcinvariants.bandwidth.clocks import Clock
+from pytest_hpcinvariants.bandwidth.ledger import Entry, Ledger, as_seconds, caller
+from pytest_hpcinvariants.bandwidth.observing import Observer, Sizer
+from pytest_hpcinvariants.bandwidth.recording import NO_CEILING, Recording, judge
 from pytest_hpcinvariants.bandwidth.stress.driver import Model
 from pytest_hpcinvariants.bandwidth.stress.search import Search, Trial
-from pytest_hpcinvariants.bandwidth.transfers import Transfers, concatenate, problem_with
+from pytest_hpcinvariants.bandwidth.transfers import Transfers
+from pytest_hpcinvariants.bandwidth.volume import Budget
 from pytest_hpcinvariants.findings import Finding, InvariantError, Report
-from pytest_hpcinvariants.frames import format_location, user_frame
-from pytest_hpcinvariants.units import Quantity, parse_duration, parse_size
-from pytest_hpcinvariants.wording import plural
-
-_cached_location = functools.lru_cache(1024)(format_location)
-
-
-@dataclasses.dataclass
-class Recording:
-    """What a recorder has seen so far."""
-
-    transfers: Transfers
-    left_out: int = 0
-    workloads_run: int = 0
-    workloads_left_out: int = 0
-    transfers_stressed: int = 0
-    #: Findings that come from the recording itself, not from the ceiling.
-    findings: list[Finding] = dataclasses.field(default_factory=list)
-    stress_failure: Trial | None = None
+from pytest_hpcinvariants.units import Quantity, parse_size
 
 
 class Recorder:
-    """Records transfers for one ceiling. The `bandwidth` fixture is one of these."""
+    """Records transfers for one ceiling and one budget. The `bandwidth` fixture is one of these::
 
-    def __init__(self, ceiling: Ceiling | None) -> None:
+    recorder = Recorder(Ceiling("1 GB/s"), max_bytes="4 MiB")
+    with recorder.transfer(len(data)):
+        device.write(data)
+    recorder.check().raise_for_errors()
+    """
+
+    def __init__(
+        self,
+        ceiling: Ceiling | None = None,
+        *,
+        max_bytes: Quantity | None = None,
+        max_transfers: int | None = None,
+    ) -> None:
         self._ceiling = ceiling
-        self._clock: Clock | None = None
-        self._clock_source: object = None
-        self._has_timed = False
-        self._lock = threading.Lock()
-        self._home_thread = threading.current_thread()
-        self._open: dict[Hashable, tuple[float, float, str]] = {}
+        self._budget = Budget.parse(max_bytes, max_transfers)
+        self._ledger = Ledger()
+        self._misuse = _MisuseGuard(self._ledger)
         self._unentered: dict[object, str] = {}
-        self._rows: list[tuple[float, float, float, str]] = []
-        self._added: list[Transfers] = []
-        self._tally = Recording(concatenate([]))
+        self._observers: list[Observer] = []
+        self._patches = contextlib.ExitStack()
+        self._checks_made = 0
+        self._stress_counts = collections.Counter[str]()
+        self._stress_caveats: list[Finding] = []
+        self._stress_failure: Trial | None = None
 
     def __repr__(self) -> str:
-        return f"<Recorder of {self._ceiling}>"
+        return f"<Recorder of {self._ceiling or self._budget}>"
 
     def use_clock(self, clock: simpy.Environment | Clock) -> None:
-        """Time transfers by a simpy environment, or by a function that returns seconds."""
-        source: Any = clock
-        if not hasattr(source, "now") and not callable(source):
-            self._refuse(
-                f"use_clock needs a simpy environment or a function that returns seconds, "
-                f"not {clock!r}",
-                TypeError,
-            )
-        if source == self._clock_source:
-            return
-        if self._has_timed:
-            self._refuse(
-                "use_clock came after a transfer was timed on another clock, and their times "
-                "cannot be compared: call it first, or give each clock its own bandwidth.link()"
-            )
-        self._clock_source = source
-        self._clock = source if callable(source) else lambda: source.now
+        """Time transfers by a simpy environment or a function, as in `use_clock(MPI.Wtime)`."""
+        with self._misuse:
+            self._ledger.timer.choose(clock)
 
     def record(self, nbytes: Quantity, start: Quantity, end: Quantity) -> None:
-        """Add a transfer that you timed yourself, in seconds."""
-        size = self._size(nbytes)
-        self._finish(size, self._seconds(start, "start"), self._seconds(end, "end"), _caller())
+        """Add a transfer that you timed yourself, as in `record("4 KiB", start=0.5, end=0.75)`."""
+        with self._misuse:
+            entry = parse_size(nbytes, "nbytes"), as_seconds(start, "start"), caller()
+            self._ledger.finish(entry, as_seconds(end, "end"))
 
     def transfer(self, nbytes: Quantity) -> contextlib.AbstractContextManager[None]:
-        """Time the block, which may yield or await. If it raises, the transfer is left out."""
-        size, key, location = self._size(nbytes), object(), _caller()
+        """Time a block, which may yield or await. If it raises, the transfer is left out::
+
+        with bandwidth.transfer(len(data)):
+            await stream.send(data)
+        """
+        with self._misuse:
+            size, key, location = parse_size(nbytes, "nbytes"), object(), caller()
         # Another thread may be just about to enter its block when the test ends.
-        if threading.current_thread() is self._home_thread:
+        if self._misuse.is_home():
             self._unentered[key] = location
         return self._timed(size, key, location)
 
     def begin(self, key: Hashable, nbytes: Quantity) -> None:
-        """Start timing a transfer that `end(key)` or `cancel(key)` will close."""
-        entry = (self._size(nbytes), self._now(), _caller())
-        if (earlier := self._open.setdefault(key, entry)) is not entry:
-            self._refuse(
-                f"begin({key!r}) while that key is still open from {earlier[2]}: "
-                "end or cancel it first, or give each transfer its own key"
-            )
+        """Start a transfer for a callback to `end` or `cancel`, as in `begin(request.id, 512)`."""
+        with self._misuse:
+            entry = parse_size(nbytes, "nbytes"), self._ledger.timer.now(), caller()
+            if (earlier := self._ledger.open.setdefault(key, entry)) is not entry:
+                raise ValueError(
+                    f"begin({key!r}) while that key is still open from {earlier[2]}: "
+                    "end or cancel it first, or give each transfer its own key"
+                )
 
     def end(self, key: Hashable) -> None:
-        """Finish the transfer begun under `key`."""
-        size, start, location = self._close(key, "end")
-        self._finish(size, start, self._now(), location)
+        """Finish the transfer begun under `key`, as in `end(request.id)`."""
+        with self._misuse:
+            self._ledger.finish(self._take_open(key, "end"), self._ledger.timer.now())
 
     def cancel(self, key: Hashable) -> None:
-        """Leave out the transfer begun under `key`."""
-        self._close(key, "cancel")
-        with self._lock:
-            self._tally.left_out += 1
+        """Leave out the transfer begun under `key`, as in `cancel(request.id)`."""
+        with self._misuse:
+            self._ledger.cancelled.append(self._take_open(key, "cancel"))
 
     def add(self, transfers: Transfers) -> None:
-        """Add many transfers at once, such as those from `read_trace`."""
-        self._require_ceiling()
-        if not isinstance(transfers, Transfers):
-            self._refuse(
-                f"add needs Transfers, not {type(transfers).__name__}: "
-                "use read_trace(path) or Transfers(start=, end=, nbytes=)",
-                TypeError,
-            )
-        self._added.append(transfers)
+        """Add many transfers at once, as in `add(read_trace("run.csv"))`."""
+        with self._misuse:
+            if not isinstance(transfers, Transfers):
+                raise TypeError(
+                    f"add needs Transfers, not {type(transfers).__name__}: "
+                    "use read_trace(path) or Transfers(start=, end=, nbytes=)"
+                )
+        self._ledger.added.append(transfers)
+
+    def observe(self, obj: object, method: str, nbytes: Sizer | Quantity) -> None:
+        """Record each call of a method of an object or a class, until the test ends::
+
+            bandwidth.observe(Disk, "read", nbytes=lambda offset, length: length)
+
+        `nbytes` gets the call's arguments without `self`, or is one size for all calls. The method
+        may be a plain one, a generator or a coroutine, or return a simpy event or a future.
+        """
+        observer = Observer(self._ledger, method, nbytes)
+        self._patches.enter_context(patching.wrapped(obj, method, observer.wrap))
+        self._observers.append(observer)
+
+    def close(self) -> None:
+        """Put back the methods that `observe` replaced. A test's end does this by itself."""
+        self._patches.close()
+
+    def assert_rate(self, rate: Quantity, rtol: float = DEFAULT_RTOL) -> None:
+        """Fail unless a reported rate agrees with the transfers so far, over their busy time::
+
+        bandwidth.assert_rate(f"{result.gigabytes_a_second} GB/s", rtol=0.05)
+        """
+        claim = Claim.parse(rate, rtol)
+        self._checks_made += 1
+        self._check_claim(claim)
 
     def stress(
         self,
@@ -131,145 +145,85 @@ class Recorder:
         workload: Iterable[tuple[Quantity, Quantity]] | None = None,
         max_size: Quantity | None = None,
         seed: int = 0,
+        drops: bool = False,
     ) -> None:
-        """Search for a workload that breaks the ceiling, and raise `InvariantError` with it.
+        """Search for a workload that breaks the ceiling, and raise `InvariantError` with it::
+
+            bandwidth.stress(lambda env: Disk(env).read)
 
         `model(env)` builds a fresh device and returns `submit(nbytes)`, which returns a simpy
         event or a generator. `workload` runs just those (arrival time, bytes) pairs instead.
         `max_size` bounds the size of one transfer, for a model that cannot take any size.
+        `drops` is for a model that drops transfers without a word when its queue is full.
         """
-        search = Search(model, self._require_ceiling(), max_size)
+        if self._ceiling is None:
+            raise ValueError(f"there is no ceiling to check against: {NO_CEILING}")
+        search = Search(model, self._ceiling, max_size, drops)
         failure = search.explore(seed) if workload is None else search.replay(workload)
-        with self._lock:
-            self._tally.workloads_run += max(search.workloads_run, failure is not None)
-            self._tally.workloads_left_out += search.workloads_left_out
-            self._tally.transfers_stressed += search.transfers_checked
-            self._tally.stress_failure = failure or self._tally.stress_failure
-            self._tally.findings += [] if failure else search.caveats()
+        self._checks_made += 1
+        self._stress_counts.update(search.counts())
         if failure:
+            self._stress_failure = failure
             raise InvariantError(failure.report.findings) from failure.run.error
+        self._stress_caveats += search.caveats()
 
     def check(self) -> CeilingReport:
-        """Check what has been recorded so far. A test's end does this by itself."""
-        return judge(self._require_ceiling(), self._recording())
+        """Check what has been recorded so far, as in `assert recorder.check().ok`."""
+        return judge(self._recording())
+
+    def _check_claim(self, claim: Claim, rank_count: int = 1) -> None:
+        Report(claim.check(self._recording().transfers, rank_count)).raise_for_errors()
 
     @contextlib.contextmanager
     def _timed(self, size: float, key: object, location: str) -> Iterator[None]:
         self._unentered.pop(key, None)
-        self._open[key] = (size, self._now(), location)
-        try:
-            yield
-        except BaseException:
-            self.cancel(key)
-            raise
+        with self._misuse:
+            self._ledger.open[key] = (size, self._ledger.timer.now(), location)
+        yield  # If the block raises, the transfer stays open, and so is left out.
         self.end(key)
 
-    def _recording(self) -> Recording:
-        rows = self._rows.copy()
-        nbytes, start, end, labels = zip(*rows, strict=True) if rows else ((), (), (), ())
-        transfers = concatenate([Transfers(start, end, nbytes, labels=labels), *self._added])
-        left_out = self._tally.left_out + len(self._open)
-        message = "transfer() times only a block: write `with bandwidth.transfer(nbytes):`"
-        findings = self._tally.findings + [
-            Finding("nothing-checked", message, location=location)
-            for location in dict.fromkeys(self._unentered.copy().values())
-        ]
-        return dataclasses.replace(
-            self._tally, transfers=transfers, left_out=left_out, findings=findings
-        )
-
-    def _chosen_clock(self) -> Clock | None:
-        return self._clock
-
-    def _now(self) -> float:
-        clock = self._chosen_clock()
-        if clock is None and not self._has_timed and _in_simpy_process():
-            self._refuse(
-                "this transfer runs in a simpy process but would be timed by the wall clock: "
-                "call bandwidth.use_clock(env) first"
-            )
-        self._has_timed = True
-        return self._seconds((clock or time.perf_counter)(), "the clock's reading")
-
-    def _close(self, key: Hashable, verb: str) -> tuple[float, float, str]:
-        entry = self._open.pop(key, None)
+    def _take_open(self, key: Hashable, verb: str) -> Entry:
+        entry = self._ledger.open.pop(key, None)
         if entry is None:
-            self._refuse(
+            raise ValueError(
                 f"{verb}({key!r}) without a begin: call begin({key!r}, nbytes) first, "
                 "and close each transfer once"
             )
         return entry
 
-    def _finish(self, size: float, start: float, end: float, location: str) -> None:
-        if problem := problem_with(size, start, end):
-            self._refuse(problem)
-        self._rows.append((size, start, end, location))
-
-    def _size(self, nbytes: Quantity) -> float:
-        self._require_ceiling()
-        try:
-            return parse_size(nbytes, "nbytes")
-        except (TypeError, ValueError) as error:
-            self._refuse(str(error), type(error))
-
-    def _seconds(self, value: Quantity, name: str) -> float:
-        # A reading, unlike a duration, may be negative.
-        if isinstance(value, float | numbers.Real):
-            return float(value)
-        try:
-            return parse_duration(value, name)
-        except (TypeError, ValueError) as error:
-            self._refuse(str(error), type(error))
-
-    def _require_ceiling(self) -> Ceiling:
-        if self._ceiling is None:
-            self._refuse(
-                "there is no ceiling to check against: mark the test with "
-                '@pytest.mark.bandwidth(limit="1 GB/s"), or use bandwidth.link(name, limit=...)'
-            )
-        return self._ceiling
-
-    def _refuse(self, problem: str, kind: type[Exception] = ValueError) -> NoReturn:
-        if threading.current_thread() is not self._home_thread:
-            # An exception that ends a thread does not fail the test.
-            message = f"a thread could not record its transfer: {problem}"
-            finding = Finding("nothing-checked", message, location=_caller())
-            with self._lock:
-                if all(known.location != finding.location for known in self._tally.findings):
-                    self._tally.findings.append(finding)
-        raise kind(problem) from None
-
-
-def judge(
-    ceiling: Ceiling,
-    recording: Recording,
-    check: Callable[[Ceiling, Transfers], CeilingReport] = Ceiling.check,
-) -> CeilingReport:
-    """Check a recording, allowing for a stress search in the place of transfers."""
-    if len(recording.transfers):
-        report = check(ceiling, recording.transfers)
-    elif recording.workloads_run or not Report(recording.findings).ok:
-        report = CeilingReport()
-    else:
-        message = (
-            "no transfer finished, so the ceiling was not checked. Record some with the "
-            "bandwidth fixture's transfer(), record() or add(), or call its stress(model)."
+    def _recording(self) -> Recording:
+        for observer in self._observers:
+            observer.settle()
+        message = "transfer() times only a block: write `with bandwidth.transfer(nbytes):`"
+        unentered = [
+            Finding("nothing-checked", message, location=location)
+            for location in dict.fromkeys(self._unentered.copy().values())
+        ]
+        ledger = self._ledger
+        return Recording(
+            ledger.transfers(),
+            self._ceiling,
+            self._budget,
+            left_out=len(ledger.cancelled) + len(ledger.open),
+            checks_made=self._checks_made,
+            was_observed=bool(self._observers),
+            findings=[*ledger.problems.copy().values(), *self._stress_caveats, *unentered],
         )
-        report = CeilingReport([Finding("nothing-checked", message)])
-    if recording.left_out:
-        left_out = plural(recording.left_out, "transfer")
-        add_note(report, f"Left out: {left_out} still open, cancelled or ended by an exception.")
-        if report.findings and report.findings[-1].rule == "bandwidth-floor":
-            add_note(report, "Any share of the link that those took is missing from this rate.")
-    report.findings += recording.findings
-    return report
 
 
-def _caller() -> str:
-    frame = user_frame()
-    return _cached_location(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+class _MisuseGuard:
+    """An exception that ends a thread does not fail the test, so this also notes it for the end."""
 
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._home_thread = threading.get_ident()
 
-def _in_simpy_process() -> bool:
-    frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_code is simpy.Environment.step.__code__ for frame, _ in frames)
+    def is_home(self) -> bool:
+        return threading.get_ident() == self._home_thread
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TypeError | ValueError) and not self.is_home():
+            self._ledger.complain(f"a thread could not record its transfer: {error}", caller())

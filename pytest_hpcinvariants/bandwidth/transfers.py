@@ -1,7 +1,11 @@
-"""Finished transfers, held as columns."""
+"""Holds finished transfers as columns of numbers.
+
+Recorders and trace readers all end in a `Transfers`, and every check starts from one.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -10,11 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pytest_hpcinvariants.bandwidth.labels import Labels
+from pytest_hpcinvariants.bandwidth.windows import Floats, busy_time
 from pytest_hpcinvariants.units import Quantity, parse_duration
 from pytest_hpcinvariants.wording import plural
-
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
 
 
 class Transfers:
@@ -22,7 +25,9 @@ class Transfers:
 
     One number for `nbytes` serves all transfers. `resolution` is how much shorter than the truth
     the clock can make a span look. `labels` name the transfers in failures. Times count from
-    `origin`, which keeps digits that a float would lose on a clock far from zero.
+    `origin`, which keeps digits that a float would lose on a clock far from zero::
+
+        Transfers(start=[0, 0.5], end=[1, 2], nbytes=4096, labels=["header", "body"])
     """
 
     def __init__(
@@ -32,7 +37,7 @@ class Transfers:
         nbytes: ArrayLike,
         *,
         resolution: Quantity = 0.0,
-        labels: ArrayLike = "",
+        labels: ArrayLike | Labels = "",
         origin: float | Fraction = 0,
     ) -> None:
         self.start = _column(start, "start")
@@ -46,7 +51,9 @@ class Transfers:
                 f"{len(self.nbytes)} values: give one of each for every transfer"
             )
         self.resolution = parse_duration(resolution, "resolution")
-        self.labels = np.broadcast_to(np.asarray(labels, dtype=object), self.start.shape)
+        self.sources = _sources(labels, len(self.start))
+        #: What a reader knows of its format's pitfalls, for a failure to mention.
+        self.hints: tuple[str, ...] = ()
         self.origin = Fraction(origin)
 
         finite = np.isfinite(self.start) & np.isfinite(self.end) & np.isfinite(self.nbytes)
@@ -63,6 +70,42 @@ class Transfers:
 
     def __repr__(self) -> str:
         return f"<Transfers: {plural(len(self), 'transfer')}, {self.nbytes.sum():,.0f} bytes>"
+
+    @functools.cached_property
+    def labels(self) -> NDArray[Any]:
+        """Each transfer's label, such as "run.csv:17"."""
+        return np.fromiter(map(self.sources.__getitem__, range(len(self))), object, len(self))
+
+    def take(self, chosen: NDArray[Any]) -> Transfers:
+        """Those at these positions, or where this mask is true, as in `take(nbytes > 4096)`."""
+        columns = self.start[chosen], self.end[chosen], self.nbytes[chosen]
+        labels = self.sources.take(chosen)
+        part = Transfers(*columns, resolution=self.resolution, labels=labels, origin=self.origin)
+        part.hints = self.hints
+        return part
+
+    def shifted(self, seconds: float) -> Transfers:
+        """The same transfers on a clock that is `seconds` ahead, and whose origin is 0."""
+        # Near zero the times would look finer than the floats that they came from.
+        resolution = self.resolution + 2 * float(np.spacing(abs(self.end).max()))
+        shift = seconds + self.origin
+        columns = self.start + shift, self.end + shift, self.nbytes
+        moved = Transfers(*columns, resolution=resolution, labels=self.sources)
+        moved.hints = self.hints
+        return moved
+
+    def with_bytes(self) -> Transfers:
+        """Those that moved anything, unlike a barrier."""
+        return self if self.nbytes.all() else self.take(self.nbytes > 0)
+
+    def busy_time(self) -> float:
+        """The seconds during which any was in flight."""
+        if not len(self):
+            return 0.0
+        # A coarse clock piles the transfers of one tick on top of each other. Spread them over
+        # the tick, but to no more than their own durations.
+        spread = busy_time(self.start, self.end + self.resolution)
+        return min(spread, float((self.end - self.start).sum()))
 
 
 def problem_with(nbytes: float, start: float, end: float) -> str | None:
@@ -86,14 +129,24 @@ def concatenate(parts: Sequence[Transfers]) -> Transfers:
     if len(parts) < 2:
         return parts[0] if parts else Transfers([], [], [])
     origin = min(part.origin for part in parts)
-    return Transfers(
+    whole = Transfers(
         np.concatenate([part.start + float(part.origin - origin) for part in parts]),
         np.concatenate([part.end + float(part.origin - origin) for part in parts]),
         np.concatenate([part.nbytes for part in parts]),
         resolution=max(part.resolution for part in parts),
-        labels=np.concatenate([part.labels for part in parts]),
+        labels=Labels.join([part.sources for part in parts]),
         origin=origin,
     )
+    whole.hints = tuple(dict.fromkeys(hint for part in parts for hint in part.hints))
+    return whole
+
+
+def _sources(labels: ArrayLike | Labels, count: int) -> Labels:
+    if isinstance(labels, Labels):
+        return labels
+    if isinstance(labels, str):
+        return Labels.of_lines(labels, np.zeros(count, np.intp))
+    return Labels.of(np.broadcast_to(np.asarray(labels, dtype=object), (count,)))
 
 
 def _column(values: Any, name: str) -> Floats:

@@ -12,8 +12,11 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pytest_hpcinvariants.bandwidth.transfers import Floats, Indices
+from pytest_hpcinvariants.bandwidth.labels import Indices
+
+Floats = NDArray[np.float64]
 
 
 def worst_window(release: Floats, due: Floats, size: Floats, limit: float) -> tuple[float, Indices]:

@@ -178,3 +178,29 @@ def test_no_transfer_is_no_pass(rules):
 def test_bad_input_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_rates_are_printed_in_the_units_of_the_limit_and_the_floor():
+    ceiling = Ceiling("2.505 Gbps", floor="1 MiB/s")
+    assert "8 Gbps, 3.2 times the limit of 2.505 Gbps" in str(ceiling.check(Transfers(0, 1, 1e9)))
+    assert "0.5 MiB/s, 0.50 times the floor of 1 MiB/s" in str(
+        ceiling.check(Transfers(0, 2, 2**20))
+    )
+
+
+def test_the_factor_in_a_message_allows_for_burst_and_resolution():
+    report = Ceiling(100, burst=150, resolution=1).check(Transfers([0], [0.5], [600]))
+    assert "allows 300 B: this is 2.0 times as much" in str(report)
+    assert report.ratio == 12
+
+
+@pytest.mark.parametrize(("took", "resolution"), [(0, 0), (0, 0.001), (1e-6, 0.001)])
+def test_a_floor_that_the_clock_cannot_show_says_so(took, resolution):
+    transfers = Transfers([0, 1], [took, 1 + took], 1000)
+    [finding] = Ceiling(floor="1 GB/s", resolution=resolution).check(transfers).findings
+    assert (finding.rule, finding.severity) == ("nothing-checked", "warning")
+    assert "the floor of 1 GB/s could not be judged" in finding.message
+
+
+def test_a_floor_that_holds_however_coarse_the_clock_is_judged():
+    assert Ceiling(floor=1000, resolution=0.5).check(Transfers([0], [0], [500])).findings == []

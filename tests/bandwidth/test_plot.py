@@ -17,3 +17,13 @@ def test_the_plot_shows_the_bytes_the_ceiling_and_the_worst_window():
     [window] = whole.patches
     corners = window.get_patch_transform().transform(window.get_path().vertices)
     assert set(corners[:, 0]) == {4, 6}
+
+
+def test_a_window_that_is_the_whole_run_is_drawn_as_its_transfers():
+    from pytest_hpcinvariants.bandwidth.plot import draw
+
+    ceiling, transfers = Ceiling(100), Transfers([0, 1], [2, 2], [200, 300])
+    _, window = draw("title", ceiling, transfers, ceiling.check(transfers)).axes
+    [bars] = window.containers
+    assert [(bar.get_x(), bar.get_width()) for bar in bars] == [(0, 2), (1, 1)]
+    assert window.lines[0].get_xdata().tolist() == [2, 5]

@@ -3,10 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from pytest_hpcinvariants.bandwidth import Ceiling, Transfers, ranks
-from pytest_hpcinvariants.bandwidth.clocks import Meeting, Shift
-from pytest_hpcinvariants.bandwidth.ranks import judge_shares, share_of
-from pytest_hpcinvariants.bandwidth.recorder import Recording
+from pytest_hpcinvariants.bandwidth import Ceiling, Transfers, shares
+from pytest_hpcinvariants.bandwidth.clocks import BarrierTimes, Shift
+from pytest_hpcinvariants.bandwidth.ranks import judge_shares
+from pytest_hpcinvariants.bandwidth.recording import Recording
+from pytest_hpcinvariants.bandwidth.shares import Share
 
 CEILING = Ceiling(1e6)
 
@@ -15,12 +16,12 @@ def share(spans, host="a", offset=0.0, rate=1.0, barrier=(-1e-3, 1e-3), ceiling=
     """A rank whose clock reads `offset + rate * t` at the true time t. All meet at t = 0."""
     start, end, nbytes = np.array(spans, dtype=float).reshape(-1, 3).T
     transfers = Transfers(offset + rate * start, offset + rate * end, nbytes)
-    meeting = Meeting(host, *([offset + time] * 3 for time in barrier))
-    return json.loads(json.dumps(share_of(ceiling, Recording(transfers), meeting, Shift())))
+    barriers = BarrierTimes(host, *([offset + time] * 3 for time in barrier))
+    return json.loads(json.dumps(Share(Recording(transfers, ceiling), barriers, Shift()).to_json()))
 
 
 def verdict(*shares):
-    return judge_shares(dict(enumerate(shares)))[2]
+    return judge_shares(dict(enumerate(map(Share.from_json, shares)))).report
 
 
 def test_hosts_that_take_turns_at_the_limit_pass_whatever_their_clocks():
@@ -86,6 +87,6 @@ def test_hosts_that_cannot_be_aligned_get_a_warning():
 
 
 def test_too_many_transfers_to_send_are_refused(monkeypatch):
-    monkeypatch.setattr(ranks, "MAX_TRANSFERS", 1)
+    monkeypatch.setattr(shares, "MAX_TRANSFERS", 1)
     with pytest.raises(ValueError, match="this rank has 2 transfers"):
         share([(0, 1, 1)] * 2)

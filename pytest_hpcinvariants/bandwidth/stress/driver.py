@@ -1,10 +1,16 @@
-"""Runs one workload on a fresh model, and stops a model that would not stop by itself."""
+"""Runs one workload on a fresh model, and stops a model that would not stop by itself.
+
+A model may drop a transfer, as one with a full queue does. It says so by giving None or False in
+place of an event, by ending the transfer at once with False, or by raising a queue's `Full`.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
 import math
+import queue
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -13,7 +19,7 @@ from typing import Any
 
 import simpy
 
-from pytest_hpcinvariants.bandwidth.ceiling import Ceiling
+from pytest_hpcinvariants.bandwidth.bounds import Bounds
 from pytest_hpcinvariants.bandwidth.transfers import Transfers
 from pytest_hpcinvariants.frames import user_location
 from pytest_hpcinvariants.units import format_duration
@@ -23,6 +29,7 @@ Model = Callable[[simpy.Environment], Callable[[int], Any]]
 #: The arrival time and the size of each transfer.
 Workload = list[tuple[float, int]]
 
+MUST_RETURN = "submit(nbytes) must return a simpy event or a generator"
 MAX_EVENTS = 200_000
 _EVENTS_A_ROUND = 20_000
 _SPIN_CPU_SECONDS = 5.0
@@ -49,19 +56,27 @@ class Run:
     error: Exception | None = None
     #: It took seconds of CPU time, so it is too dear to repeat.
     interrupted: bool = False
+    dropped: int = 0
 
 
-def drive(model: Model, workload: Workload, ceiling: Ceiling) -> Run:
-    """Run until all transfers end, the model proves broken, or `MAX_EVENTS` have passed."""
-    return _Driver(workload, ceiling).run(model)
+def drive(model: Model, workload: Workload, ceiling: Bounds, drops: bool = False) -> Run:
+    """Run until all transfers end, the model proves broken, or `MAX_EVENTS` have passed.
+
+    With `drops`, a transfer that never ends, or ends as it arrives, was dropped too.
+    """
+    return _Driver(workload, ceiling, drops).run(model)
 
 
 class _Driver:
-    def __init__(self, workload: Workload, ceiling: Ceiling) -> None:
+    def __init__(self, workload: Workload, ceiling: Bounds, drops: bool) -> None:
+        self._drops = drops
         self._workload = workload
         self._ceiling = ceiling
+        self._needed = sum(ceiling.latency + nbytes / ceiling.limit for _, nbytes in workload)
+        self._deadline = max(arrival for arrival, _ in workload) + _PATIENCE * self._needed + 1
         self._env = simpy.Environment()
         self._ends: dict[int, float] = {}
+        self._dropped = 0
         self._events = 0
         self._events_at_alarm = -1
         self._looping_at: str | None = None
@@ -92,71 +107,86 @@ class _Driver:
             [self._ends[i] for i in done],
             [self._workload[i][1] for i in done],
         )
-        return Run(finished, self._events, problem, error, bool(self._looping_at))
+        return Run(finished, self._events, problem, error, bool(self._looping_at), self._dropped)
 
     def _client(self, index: int, submit: Callable[[int], Any]) -> Generator[Any, Any, None]:
         arrival, nbytes = self._workload[index]
         yield self._env.timeout(arrival)
-        pending = submit(nbytes)
+        try:
+            result = yield from self._await(submit(nbytes))
+        except (queue.Full, asyncio.QueueFull):
+            self._dropped += 1
+            return
+        # A full token bucket also passes a transfer in no time.
+        may_be_drop = result is False or (self._drops and not self._ceiling.burst)
+        if may_be_drop and self._env.now == arrival:
+            self._dropped += 1
+        elif self._env.now < math.inf:  # A timeout of infinity is simpy's way to say never.
+            self._ends[index] = self._env.now
+
+    def _await(self, pending: object) -> Generator[Any, Any, object]:
+        if pending is None or pending is False:
+            return False
         if isinstance(pending, Generator):
-            yield from pending
-        elif not isinstance(pending, simpy.Event):
-            raise _MisuseError(
-                f"submit(nbytes) must return a simpy event or a generator, not {pending!r}"
-            )
-        elif pending.env is not self._env:
+            return (yield from pending)
+        if not isinstance(pending, simpy.Event):
+            raise _MisuseError(f"{MUST_RETURN}, not {pending!r}")
+        if pending.env is not self._env:
             raise _MisuseError(
                 "submit(nbytes) returned an event of another simpy environment: "
                 "build a new device on the env that model(env) is given"
             )
-        else:
-            yield pending
-        # A timeout of infinity is simpy's way to say never.
-        if self._env.now < math.inf:
-            self._ends[index] = self._env.now
+        return (yield pending)
 
     def _step_to_the_end(self) -> str | None:
-        env, count = self._env, len(self._workload)
+        """Give the model's problem, if it shows one."""
+        env = self._env
         stuck_events = 0
         while stuck_events or self._events < MAX_EVENTS:
-            time_before, ends_before = env.now, len(self._ends)
+            time_before, open_before = env.now, self._open_count()
             for _ in range(_EVENTS_A_ROUND):
                 # Some models never go idle, so do not wait for that.
-                if len(self._ends) == count:
+                if not self._open_count():
                     return None
                 if env.peek() == math.inf:
                     return self._lost(f"it has no event left after {format_duration(env.now)}")
+                if self._drops and env.now > self._deadline:
+                    return self._lost("")
                 env.step()
                 self._events += 1
 
             least_move = _EVENTS_A_ROUND * min(0.5 / self._ceiling.limit, 1e-9)
-            stuck = len(self._ends) == ends_before and env.now - time_before < least_move
+            stuck = self._open_count() == open_before and env.now - time_before < least_move
             stuck_events = stuck_events + _EVENTS_A_ROUND if stuck else 0
             # A correct model may wake every transfer at each arrival, all in one instant.
-            if stuck_events > 4 * count**2:
+            if stuck_events > 4 * len(self._workload) ** 2:
                 return (
                     f"the model spins: {stuck_events:,} events passed with the clock stuck at "
                     f"{format_duration(env.now)} and {self._unfinished()}. A common cause is a "
                     "remainder of bytes too small to move a float clock"
                 )
-
-        ceiling = self._ceiling
-        needed = sum(ceiling.latency + nbytes / ceiling.limit for _, nbytes in self._workload)
-        if env.now > max(arrival for arrival, _ in self._workload) + _PATIENCE * needed + 1:
+        if env.now > self._deadline:
             return self._lost(
                 f"its clock has reached {format_duration(env.now)}, "
-                f"and the ceiling needs only {format_duration(needed)}"
+                f"and the ceiling needs only {format_duration(self._needed)}"
             )
         return None
 
     def _lost(self, evidence: str) -> str | None:
-        if len(self._ends) == len(self._workload):
+        if self._drops:
+            self._dropped += self._open_count()
+        if not self._open_count():
             return None
-        return f"the model never completes, with {self._unfinished()}: {evidence}"
+        return (
+            f"the model never completes, with {self._unfinished()}: {evidence}. "
+            "If it drops transfers on purpose, as when its queue is full, give drops=True"
+        )
+
+    def _open_count(self) -> int:
+        return len(self._workload) - len(self._ends) - self._dropped
 
     def _unfinished(self) -> str:
-        count = len(self._workload)
-        return f"{count - len(self._ends):,} of {plural(count, 'transfer')} unfinished"
+        return f"{self._open_count():,} of {plural(len(self._workload), 'transfer')} unfinished"
 
     def _on_alarm(self, signal_number: int, frame: FrameType | None) -> None:
         if self._events == self._events_at_alarm:

@@ -1,24 +1,31 @@
-"""Tries workloads on a model until one breaks it, then shrinks that one."""
+"""Tries workloads on a model until one breaks it.
+
+The first failure is shrunk, which makes it easy to follow but hides how bad it is. So the search
+goes on for the largest escape, and the finding leads with that.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 
-from pytest_hpcinvariants.bandwidth.ceiling import (
-    Ceiling,
-    CeilingReport,
-    add_note,
-    check_floor,
-    check_speed,
+from pytest_hpcinvariants.bandwidth.bounds import Bounds, CeilingReport, add_note, breaks_ceiling
+from pytest_hpcinvariants.bandwidth.ceiling import check_floor, check_speed
+from pytest_hpcinvariants.bandwidth.messages import bytes_and_seconds
+from pytest_hpcinvariants.bandwidth.stress import wording
+from pytest_hpcinvariants.bandwidth.stress.driver import (
+    MAX_EVENTS,
+    MUST_RETURN,
+    Model,
+    Run,
+    Workload,
+    drive,
 )
-from pytest_hpcinvariants.bandwidth.stress.driver import MAX_EVENTS, Model, Run, Workload, drive
 from pytest_hpcinvariants.bandwidth.stress.shrink import simpler
 from pytest_hpcinvariants.bandwidth.stress.workloads import saturating, workloads
 from pytest_hpcinvariants.findings import Finding, is_ignored
 from pytest_hpcinvariants.units import Quantity, parse_duration, parse_size
-from pytest_hpcinvariants.wording import plural
 
 # Budgets are counts, not seconds, so that the result is the same on any machine.
 _SEARCH_EVENTS = 2_000_000
@@ -33,67 +40,85 @@ class Trial:
     run: Run
     report: CeilingReport
 
+    @property
+    def is_complete(self) -> bool:
+        """True if each transfer was finished or dropped."""
+        return len(self.run.finished) + self.run.dropped == len(self.workload)
+
 
 class Search:
-    """One model's search. Its public counts say how far it got."""
+    """One model's search. Call `explore` or `replay` once."""
 
-    def __init__(self, model: Model, ceiling: Ceiling, max_size: Quantity | None = None) -> None:
+    def __init__(
+        self, model: Model, ceiling: Bounds, max_size: Quantity | None = None, drops: bool = False
+    ) -> None:
         if not callable(model):
             raise TypeError(f"stress needs a function model(env), not {model!r}")
-        self._model = model
-        self._ceiling = ceiling
+        if ceiling.limit == math.inf:
+            raise ValueError('stress sizes its workloads by the limit: give limit="100 GiB/s"')
+        self._model, self._ceiling, self._drops = model, ceiling, drops
         self._max_size = None if max_size is None else int(parse_size(max_size, "max_size"))
         if self._max_size == 0:
             raise ValueError(f"max_size={max_size!r} must be at least one byte")
         self._seen: set[tuple[tuple[float, int], ...]] = set()
-        self._events = 0
         self._too_dear: list[Workload] = []
         self._largest_run = (0, 0)
         self._times_alone: dict[int, float] = {}
         self._failed_probe: Trial | None = None
-        self.workloads_left_out = 0
-        self.workloads_run = 0
-        self.transfers_checked = 0
+        self._floor_caveats: list[Finding] = []
+        self._events = self._run = self._left_out = self._checked = self._dropped = 0
 
     def explore(self, seed: int) -> Trial | None:
-        """The simplest failure found, if there is one."""
-        for workload in workloads(self._ceiling, self._time_alone, seed):
-            trial = self._try(self._within_bounds(workload))
+        """The failure found, if there is one."""
+        proposed = map(self._within_bounds, workloads(self._ceiling, self._time_alone, seed))
+        for workload in proposed:
+            trial = self._try(workload)
             if trial and not trial.report.ok:
-                return self._explained(self._shrunk(trial))
+                return self._explained(self._shrunk(trial), self._largest_escape(trial, proposed))
             if self._failed_probe:
                 return self._explained(self._failed_probe)
         if self._ceiling.floor:
             return self.replay(self._within_bounds(saturating(self._ceiling)))
+        self._require_a_transfer()
         return None
 
     def replay(self, given: Iterable[tuple[Quantity, Quantity]]) -> Trial | None:
         """Run just this workload, against the floor too."""
-        workload = _parse_workload(given)
-        trial = self._judge(workload)
-        if len(trial.run.finished) == len(workload):
+        trial = self._judge(_parse_workload(given))
+        if trial.is_complete and len(trial.run.finished):
             trial.report.findings += _not_ignored(check_floor(self._ceiling, trial.run.finished))
+            self._floor_caveats = [f for f in trial.report.findings if f.severity == "warning"]
+        elif self._ceiling.floor:
+            self._floor_caveats = [Finding("nothing-checked", wording.FLOOR_NOT_JUDGED, "warning")]
         self._count(trial)
-        if not self.workloads_run:
+        if not self._run:
             trial.report.findings += _not_ignored(self.caveats())
-        return None if trial.report.ok else self._explained(trial)
+        if not trial.report.ok:
+            return self._explained(trial)
+        self._require_a_transfer()
+        return None
 
     def caveats(self) -> list[Finding]:
         """What a pass must own up to."""
         if not self._too_dear and self._events <= _SEARCH_EVENTS:
-            return []
-        message = (
-            f"the stress search was bounded: it ran {plural(self.workloads_run, 'workload')} to "
-            f"the end and left out {self.workloads_left_out:,}. The model gets {MAX_EVENTS:,} "
-            f"events for one workload and {_SEARCH_EVENTS:,} in all; if it works in small steps, "
-            "give max_size= to keep the transfers small."
-        )
-        if self._too_dear:
-            message += (
-                " It needs more for this workload, or never completes it: "
-                f"{_as_source(self._too_dear[0])}"
-            )
-        return [Finding("nothing-checked", message, "warning" if self.workloads_run else "error")]
+            return self._floor_caveats
+        budgets = MAX_EVENTS, _SEARCH_EVENTS
+        message = wording.bounded(self._run, self._left_out, budgets, self._too_dear)
+        bounded = Finding("nothing-checked", message, "warning" if self._run else "error")
+        return [bounded, *self._floor_caveats]
+
+    def counts(self) -> dict[str, int]:
+        """How far the search got, by the labels of the end-of-run summary."""
+        return {
+            "transfers checked": self._checked,
+            "transfers dropped by stressed models": self._dropped,
+            "stress workloads run": self._run,
+            "stress workloads left out (search bounded)": self._left_out,
+        }
+
+    def _require_a_transfer(self) -> None:
+        if self._dropped and not self._checked:
+            raise TypeError(f"the model dropped every transfer, even a lone one: {MUST_RETURN}")
 
     def _within_bounds(self, workload: Workload) -> Workload:
         return [(at, max(min(size, self._max_size or size), 1)) for at, size in workload]
@@ -112,7 +137,7 @@ class Search:
         if self._failed_probe or not self._is_new(workload):
             return None
         if not self._can_afford(workload):
-            self.workloads_left_out += 1
+            self._left_out += 1
             return None
         trial = self._judge(workload)
         self._count(trial)
@@ -136,16 +161,17 @@ class Search:
         return len(self._seen) > known
 
     def _count(self, trial: Trial) -> None:
-        self.transfers_checked += len(trial.run.finished)
-        if len(trial.run.finished) == len(trial.workload) or not trial.report.ok:
-            self.workloads_run += 1
+        self._checked += len(trial.run.finished)
+        self._dropped += trial.run.dropped
+        if trial.is_complete or not trial.report.ok:
+            self._run += 1
             self._largest_run = max(self._largest_run, (len(trial.workload), trial.run.events))
         elif not trial.run.problem:
             self._too_dear.append(trial.workload)
-            self.workloads_left_out += 1
+            self._left_out += 1
 
     def _judge(self, workload: Workload) -> Trial:
-        run = drive(self._model, workload, self._ceiling)
+        run = drive(self._model, workload, self._ceiling, self._drops)
         self._events += run.events
         report = check_speed(self._ceiling, run.finished) if len(run.finished) else CeilingReport()
         if run.problem:
@@ -167,14 +193,40 @@ class Search:
                     trial, candidates = attempt, simpler(workload)
         return trial
 
-    def _explained(self, trial: Trial) -> Trial:
-        add_note(
-            trial.report,
-            f"\nTo run just this workload of "
-            f"{plural(len(trial.workload), 'transfer')}, each (arrival time, bytes):\n\n"
-            f"    bandwidth.stress(model, workload={_as_source(trial.workload)})",
-        )
-        return trial
+    def _largest_escape(self, first: Trial, others: Iterator[Workload]) -> Trial:
+        largest, last_event = first, self._events + _SHRINK_EVENTS
+        if first.run.problem or not breaks_ceiling(first.report):
+            return first
+        for trial in filter(None, map(self._try, others)):
+            if trial.run.problem or self._events > last_event:
+                break
+            largest = max(largest, trial, key=self._escape)
+        return largest
+
+    def _escape(self, trial: Trial) -> tuple[float, float]:
+        """How many times too fast the model was, and by how many bytes."""
+        if not breaks_ceiling(trial.report):
+            return 0.0, 0.0
+        moved, took = bytes_and_seconds(trial.run.finished, trial.report.indices)
+        factor = self._ceiling.factor(moved, took + self._ceiling.resolution)
+        return round(factor, 2), trial.report.excess_bytes
+
+    def _explained(self, smallest: Trial, largest: Trial | None = None) -> Trial:
+        """The trial to show, with all the findings on its report."""
+        report, run = smallest.report, smallest.run
+        if (
+            not self._drops
+            and len(run.finished) > 1
+            and any(run.finished.end == run.finished.start)
+        ):
+            add_note(report, wording.MAY_BE_DROPS)
+        add_note(report, wording.how_to_replay(smallest.workload, self._drops))
+        if largest is None or self._escape(largest)[0] <= 1.05 * self._escape(smallest)[0]:
+            return smallest
+        worst = largest.report.findings[0].message
+        message = wording.both_escapes(worst, largest.workload, report.findings[0].message)
+        largest.report.findings = [Finding("bandwidth-ceiling", message), *report.findings[1:]]
+        return largest
 
 
 def _not_ignored(findings: list[Finding]) -> list[Finding]:
@@ -196,13 +248,3 @@ def _parse_workload(given: Iterable[tuple[Quantity, Quantity]]) -> Workload:
     if not workload:
         raise ValueError("workload is empty: give (arrival time, bytes) pairs, or leave it out")
     return workload
-
-
-def _as_source(workload: Workload) -> str:
-    """A Python expression, with long runs of one transfer written as products."""
-    parts = []
-    for (at, size), run in itertools.groupby(workload):
-        text, count = f"({at!r}, {size:_})", len(list(run))
-        parts += [f"*[{text}] * {count}"] if count > 3 else [text] * count
-    lines = (", ".join(parts[i : i + 3]) for i in range(0, len(parts), 3))
-    return "[" + ",\n        ".join(lines) + "]"

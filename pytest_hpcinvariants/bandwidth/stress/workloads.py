@@ -7,15 +7,13 @@ import math
 import random
 from collections.abc import Callable, Iterator
 
-from pytest_hpcinvariants.bandwidth.ceiling import Ceiling
+from pytest_hpcinvariants.bandwidth.bounds import Bounds
 from pytest_hpcinvariants.bandwidth.stress.driver import Workload
 
 _RANDOM_WORKLOADS = 200
 
 
-def workloads(
-    ceiling: Ceiling, time_alone: Callable[[int], float], seed: int
-) -> Iterator[Workload]:
+def workloads(ceiling: Bounds, time_alone: Callable[[int], float], seed: int) -> Iterator[Workload]:
     """`time_alone(nbytes)` is how long the model under test takes for one lone transfer."""
     limit = ceiling.limit
     # Models change their behaviour near these sizes. The second is for an undeclared latency.
@@ -49,7 +47,7 @@ def workloads(
         yield _random_workload(generator, generator.choice(scales), limit)
 
 
-def saturating(ceiling: Ceiling) -> Workload:
+def saturating(ceiling: Bounds) -> Workload:
     """A workload under which latency costs a link next to nothing."""
     return _batch(16, math.ceil(ceiling.limit * max(1000 * ceiling.latency, 0.1)))
 
@@ -59,7 +57,7 @@ def _batch(count: int, size: int, at: float = 0.0) -> Workload:
 
 
 def _late_arrivals(
-    scale: int, ceiling: Ceiling, time_alone: Callable[[int], float]
+    scale: int, ceiling: Bounds, time_alone: Callable[[int], float]
 ) -> Iterator[Workload]:
     """A newcomer half way through a transfer, and just before, at and after its end."""
     for size in (scale // 2, 4 * scale, 50 * scale):

@@ -1,39 +1,41 @@
-"""The `bandwidth` marker and fixture, and `--hpc-plots`."""
+"""The hooks of the `bandwidth` marker and fixture, and of the option `--hpc-plots`.
+
+`fixture` has the object that a test records with, `verdicts` judges what it recorded, and `plots`
+saves the pictures. They need numpy, so they are imported only for a test that uses them.
+"""
 
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_hpcinvariants.findings import Report
+from pytest_hpcinvariants.plugins.bandwidth.keys import BARRIERS, PLOTS, RECORDER, VOLUME_TABLES
 from pytest_hpcinvariants.plugins.checks import register_judge
 from pytest_hpcinvariants.plugins.options import add_option, get_option
+from pytest_hpcinvariants.plugins.payload import payload_of
 from pytest_hpcinvariants.plugins.ranks import WORLD
 
 if TYPE_CHECKING:
-    from pytest_hpcinvariants.bandwidth.clocks import Meeting
     from pytest_hpcinvariants.plugins.bandwidth.fixture import Bandwidth
-
-PLOTS = pytest.StashKey[Path]()
-MEETING: pytest.StashKey[Meeting] = pytest.StashKey()
-_RECORDER: pytest.StashKey[Bandwidth] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    help = "Draw bytes over time against each bandwidth ceiling, as PNG files in DIR."
+    help = "Draw each bandwidth ceiling, and each buffer that differs, as PNG files in DIR."
     add_option(parser, "--hpc-plots", help, metavar="DIR")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "bandwidth(limit, latency=0, burst=0, resolution=0, floor=None, across_ranks=False): "
-        "fail if, in any window of time, the transfers recorded with the bandwidth fixture "
-        'are faster than a link of this limit (such as "100 GiB/s") and latency.',
+        "bandwidth(limit, latency=0, burst=0, resolution=0, floor=None, max_bytes=None, "
+        "max_transfers=None, observe=None, across_ranks=False): fail if the test's transfers are "
+        'ever faster than a link of this limit (such as "100 GiB/s") and latency, or are more '
+        'than the budget. The bandwidth fixture records them, or observe="mpi" does.',
     )
     register_judge(config, "bandwidth", _judge_ranks)
     if folder := get_option(config, "--hpc-plots", _plot_folder, None):
@@ -44,46 +46,73 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     marker = item.get_closest_marker("bandwidth")
-    if marker and marker.kwargs.get("across_ranks") and WORLD in item.config.stash:
+    compares_ranks = marker and (marker.kwargs.get("across_ranks") or marker.kwargs.get("observe"))
+    if compares_ranks and WORLD in item.config.stash:
         from mpi4py import MPI
 
-        from pytest_hpcinvariants.bandwidth.clocks import meet
+        from pytest_hpcinvariants.bandwidth.clocks import time_barriers
 
         # Before skips and fixtures, which could keep a rank from the barrier.
-        item.stash[MEETING] = meet(MPI.COMM_WORLD.Barrier)
+        item.stash[BARRIERS] = time_barriers(MPI.COMM_WORLD.Barrier)
     yield
     if marker:
         _recorder_for(item)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    if RECORDER not in item.stash:
+        return (yield)
+    # The body alone: what a wider fixture sends would be charged to whichever test came first.
+    with _recorder_for(item).observing_mpi():
+        return (yield)
+
+
 def pytest_runtest_teardown(item: pytest.Item) -> None:
-    # Items live to the end of the run, and transfers can be many.
-    if _RECORDER in item.stash:
-        del item.stash[_RECORDER]
+    _close_recorder(item)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    for title, table in payload_of(report).for_run.get(VOLUME_TABLES, ()):
+        if (title, table) not in map(tuple, report.sections):
+            report.sections.append((title, table))
 
 
 @pytest.fixture
-def bandwidth(request: pytest.FixtureRequest) -> Bandwidth:
-    """Record transfers for the bandwidth marker's ceiling, which is checked as the test ends.
+def bandwidth(request: pytest.FixtureRequest) -> Iterator[Bandwidth]:
+    """Record transfers for the bandwidth marker's ceiling and budget, checked as the test ends.
 
-    Use `with bandwidth.transfer(nbytes):`, `begin(key, nbytes)` and `end(key)`,
+    `observe(obj, "method", nbytes=f)` records a method's calls by itself. By hand, use
+    `with bandwidth.transfer(nbytes):`, `begin(key, nbytes)` and `end(key)`,
     `record(nbytes, start, end)` or `add(read_trace(path))`; for simpy, `use_clock(env)` first.
+    `assert_rate(rate)` compares a reported figure with the transfers.
     `stress(model)` searches for a workload that breaks a simpy model.
     `link(name, limit=...)` gives one more recorder, with a ceiling of its own.
     """
-    return _recorder_for(request.node)
+    yield _recorder_for(request.node)
+    # A race search sets the fixtures up for each schedule, and each gets a recorder of its own.
+    _close_recorder(request.node)
 
 
 def _recorder_for(item: pytest.Item) -> Bandwidth:
-    if _RECORDER not in item.stash:
+    if RECORDER not in item.stash:
         from pytest_hpcinvariants.plugins.bandwidth.fixture import Bandwidth
 
-        item.stash[_RECORDER] = Bandwidth(item)
-    return item.stash[_RECORDER]
+        item.stash[RECORDER] = Bandwidth(item)
+    recorder: Bandwidth = item.stash[RECORDER]
+    return recorder
+
+
+def _close_recorder(item: pytest.Item) -> None:
+    if RECORDER in item.stash:
+        item.stash[RECORDER].close()
+        # Items live to the end of the run, and transfers can be many.
+        del item.stash[RECORDER]
 
 
 def _judge_ranks(item: pytest.Item, shares: dict[int, Any]) -> Report:
-    from pytest_hpcinvariants.plugins.bandwidth.fixture import judge_ranks
+    from pytest_hpcinvariants.plugins.bandwidth.verdicts import judge_ranks
 
     return judge_ranks(item, shares)
 

@@ -1,4 +1,5 @@
 import math
+import queue
 import re
 import signal
 
@@ -208,7 +209,7 @@ def test_a_bug_is_found_shrunk_and_printed_for_replay(model, most_transfers, rul
     assert set(rules(error)) <= {"bandwidth-ceiling", "bandwidth-latency"}
     workload = printed_workload(error)
     assert len(workload) <= most_transfers
-    assert str(failure(model, workload=workload)) == str(error)
+    assert str(error).endswith(str(failure(model, workload=workload)).partition("] ")[2])
     Recorder(CEILING).stress(shared, workload=workload)
 
 
@@ -247,6 +248,54 @@ def test_a_lost_transfer_is_reported(rules):
     error = failure(forgets_the_third)
     assert rules(error) == ["bandwidth-model"]
     assert "never completes, with 1 of 3 transfers unfinished" in str(error)
+
+
+def test_the_largest_escape_comes_first_and_the_smallest_is_the_one_to_replay():
+    error = failure(full_rate_for_each)
+    largest, _, smallest = str(error).partition("The smallest is easier to follow:")
+    assert largest.startswith("[bandwidth-ceiling] 1,000 transfers moved")
+    assert smallest.lstrip().startswith("2 transfers moved")
+
+
+def raise_full(env):
+    raise queue.Full
+
+
+def returns_at_once(env):
+    return
+    yield
+
+
+@pytest.mark.parametrize(
+    ("drop", "is_silent"),
+    [
+        (lambda env: None, False),
+        (lambda env: env.event().succeed(False), False),
+        (raise_full, False),
+        (lambda env: env.event(), True),
+        (returns_at_once, True),
+    ],
+)
+def test_a_model_with_a_bounded_queue_is_judged_by_what_it_carries(drop, is_silent, rules):
+    def bounded(speed):
+        def model(env):
+            link, queued = SharedLink(env, speed * LIMIT, LATENCY), []
+
+            def submit(nbytes):
+                if sum(not event.triggered for event in queued) == 4:
+                    return drop(env)
+                queued.append(link.transfer(nbytes))
+                return queued[-1]
+
+            return submit
+
+        return model
+
+    recorder = Recorder(Ceiling(LIMIT, LATENCY, floor=0.99 * LIMIT))
+    recorder.stress(bounded(1), drops=is_silent)
+    assert recorder.check().findings == []
+    assert rules(failure(bounded(1.01), drops=is_silent)) == ["bandwidth-ceiling"]
+    assert not is_silent or "give drops=True" in str(failure(bounded(1)))
 
 
 def test_a_model_that_ticks_for_ever_or_waits_for_ever_never_completes(monkeypatch):

@@ -68,6 +68,30 @@ def test_no_limit(bandwidth): pass
 
 @pytest.mark.bandwidth(limit=1, across_ranks=True)
 def test_no_ranks(bandwidth): pass
+
+@pytest.mark.bandwidth(observe="mpi")
+def test_no_ranks_to_observe(): pass
+
+@pytest.mark.bandwidth(observe="disk")
+def test_unknown_observe(): pass
+
+class Disk:
+    def write(self, data): pass
+
+ORIGINAL = Disk.write
+
+@pytest.mark.bandwidth(max_bytes=5)
+@pytest.mark.parametrize("data", ["12345", "123456"])
+def test_budget(bandwidth, data):
+    bandwidth.observe(Disk, "write", nbytes=len)
+    bandwidth.link("calls", max_transfers=1).observe(Disk, "write", nbytes=0)
+    Disk().write(data)
+
+def test_put_back(): assert Disk.write is ORIGINAL
+
+def test_claim_alone(bandwidth):
+    bandwidth.record(100, 0, 1)
+    bandwidth.assert_rate("100 B/s")
 """
 EXPECTED = {
     "test_within": ("passed", ""),
@@ -87,11 +111,17 @@ EXPECTED = {
     "test_misspelt": ("error", "did you mean 'limit'"),
     "test_no_limit": ("error", "needs a limit"),
     "test_no_ranks": ("error", "across_ranks=True needs ranks"),
+    "test_no_ranks_to_observe": ("error", 'observe="mpi" needs ranks'),
+    "test_unknown_observe": ("error", "observe='disk' is unknown"),
+    "test_budget[12345]": ("passed", ""),
+    "test_budget[123456]": ("failure", "[bandwidth-volume] 1 transfer moved 6 B"),
+    "test_put_back": ("passed", ""),
+    "test_claim_alone": ("passed", ""),
 }
 
 
 def test_the_marker_and_the_fixture_in_a_real_run(run, pytester):
-    result = run(TESTS, "--junitxml=out.xml", "--strict-markers")
+    result = run(TESTS, "--junitxml=out.xml", "--strict-markers", "-rP")
     cases = {
         case.get("name"): case for case in ET.parse(pytester.path / "out.xml").iter("testcase")
     }
@@ -102,6 +132,7 @@ def test_the_marker_and_the_fixture_in_a_real_run(run, pytester):
         assert not text or text in verdict.text, name
     result.stdout.fnmatch_lines(["*|=*=|*300 B   test_it.py:13"])
     result.stdout.fnmatch_lines(["transfers checked: *", "transfers left out: 1", "stress work*"])
+    result.stdout.fnmatch_lines(["*_ test_budget[[]12345] _*", "* 5 B * 1   test_it.py:*"])
     result.stdout.no_fnmatch_line("*pytest_hpcinvariants/*")
 
 

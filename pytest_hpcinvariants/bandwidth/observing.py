@@ -1,0 +1,169 @@
+"""Records each call of a method as a transfer, for `bandwidth.observe`.
+
+The call's result says when the transfer is over: at once, when a generator or a coroutine has
+run to its end, or when a simpy event or a future is done. The code under test must not notice,
+so whatever goes wrong here is kept for the test's end and not raised into it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import threading
+import time
+import types
+import weakref
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any
+
+import simpy
+
+from pytest_hpcinvariants.bandwidth.ledger import Ledger, caller, running_simulation
+from pytest_hpcinvariants.bandwidth.patching import Function
+from pytest_hpcinvariants.units import Quantity, parse_size
+
+Sizer = Callable[..., Quantity]
+
+_PLAIN_RESULTS = frozenset({type(None), bool, int, float, bytes, str, bytearray, tuple, list, dict})
+
+
+class Observer:
+    """Writes the calls of one method into a ledger. `nbytes` gives a call's size."""
+
+    def __init__(self, ledger: Ledger, name: str, nbytes: Sizer | Quantity) -> None:
+        self._ledger, self._timer, self._name = ledger, ledger.timer, name
+        fixed = None if callable(nbytes) else parse_size(nbytes, "nbytes")
+        self._nbytes: Sizer = nbytes if callable(nbytes) else lambda *_, **__: fixed or 0
+        self._futures: dict[object, Any] = {}
+        self._future_lock = threading.Lock()
+
+    def wrap(self, function: Function, skipped: int, only: object) -> Function:
+        """A function like the given one, whose calls are recorded. See `patching.Wrap`."""
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            if only is not None and not (args and args[0] is only):
+                return function(*args, **kwargs)
+            return self._call(function, args, kwargs, skipped)
+
+        # Frameworks ask `inspect` whether to await a method.
+        async def observed_coroutine(*args: Any, **kwargs: Any) -> Any:
+            return await observed(*args, **kwargs)
+
+        is_async = inspect.iscoroutinefunction(function)
+        return functools.wraps(function)(observed_coroutine if is_async else observed)
+
+    def settle(self) -> None:
+        """Close the futures that are done. A thread pool wakes its waiters before its callbacks."""
+        for key, future in self._futures.copy().items():
+            if future.done():
+                self._on_future_done(key, future)
+
+    def _call(
+        self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], skipped: int
+    ) -> Any:
+        location = caller()
+        try:
+            size = parse_size(self._nbytes(*args[skipped:], **kwargs), "nbytes")
+            # The result may yet show that the clock is a simulation's.
+            is_clock_open = self._timer.is_free
+            start = time.perf_counter() if is_clock_open else self._timer.now()
+        except Exception as error:
+            self._complain(f"{error!r} came from nbytes= or the clock", location)
+            size = -1
+        if size < 0:
+            return function(*args, **kwargs)
+        key = object()
+        self._ledger.open[key] = (size, start, location)
+        result = function(*args, **kwargs)  # If it raises, the transfer stays open: left out.
+        if isinstance(result, types.GeneratorType | types.CoroutineType):
+            return self._follow(result, self._ledger.open.pop(key)[0], location)
+        if is_clock_open and (env := self._adopt_simulation(result)):
+            self._ledger.open[key] = (size, env.now, location)
+        if type(result) in _PLAIN_RESULTS or not self._end_later(key, result, location):
+            self._end(key)
+        return result
+
+    def _follow(self, work: Any, size: float, location: str) -> Any:
+        """A generator or a coroutine does nothing until it is run, so that is when it starts."""
+
+        def generator() -> Generator[Any, Any, Any]:
+            key = self._begin(size, location)
+            result = yield from work
+            self._end(key)
+            return result
+
+        async def coroutine() -> Any:
+            key = self._begin(size, location)
+            result = await work
+            self._end(key)
+            return result
+
+        follower: Any = generator() if isinstance(work, types.GeneratorType) else coroutine()
+        if isinstance(work, types.CoroutineType):
+            # A task that is cancelled before it starts must not leave `work` "never awaited".
+            weakref.finalize(follower, work.close)
+        follower.__name__, follower.__qualname__ = work.__name__, work.__qualname__
+        return follower
+
+    def _end_later(self, key: object, result: Any, location: str) -> bool:
+        """If the result stands for work that is still to be done, arrange to hear of its end."""
+        if isinstance(result, simpy.Event):
+            source = self._timer.source
+            if source is not result.env and not callable(source):
+                cause = "its event is not on the clock of the earlier transfers"
+                self._complain(f"{cause}: give each simulation its own bandwidth.link()", location)
+            elif result.processed:
+                self._on_event(key, result)
+            else:
+                result.callbacks.insert(0, functools.partial(self._on_event, key))
+        elif hasattr(type(result), "add_done_callback"):
+            self._futures[key] = result
+            result.add_done_callback(functools.partial(self._on_future_done, key))
+        elif isinstance(result, Awaitable | types.AsyncGeneratorType):
+            cause = f"there is no telling when the {type(result).__name__} that it returns is done"
+            self._complain(f"{cause}: use `with bandwidth.transfer(nbytes):`", location)
+        else:
+            return False
+        return True
+
+    def _on_event(self, key: object, event: simpy.Event) -> None:
+        if event.ok:
+            self._end(key)
+
+    def _on_future_done(self, key: object, future: Any) -> None:
+        with self._future_lock:
+            if self._futures.pop(key, None) is not None and _has_succeeded(future):
+                self._end(key)
+
+    def _adopt_simulation(self, result: object = None) -> simpy.Environment | None:
+        env = result.env if isinstance(result, simpy.Event) else running_simulation()
+        if env is None or not self._timer.is_free:
+            return None
+        self._timer.choose(env)
+        self._timer.now()
+        return env
+
+    def _begin(self, size: float, location: str) -> object:
+        if self._timer.is_free:
+            self._adopt_simulation()
+        key = object()
+        self._ledger.open[key] = (size, self._timer.now(), location)
+        return key
+
+    def _end(self, key: object) -> None:
+        entry = self._ledger.open.pop(key)
+        try:
+            self._ledger.finish(entry, self._timer.now())
+        except (TypeError, ValueError) as error:
+            self._complain(str(error), entry[2])
+
+    def _complain(self, cause: str, location: str) -> None:
+        self._ledger.complain(f"a call of {self._name} could not be recorded: {cause}", location)
+
+
+def _has_succeeded(future: Any) -> bool:
+    if future.cancelled():
+        return False
+    # Asking an asyncio future for its exception would silence "exception was never retrieved".
+    return (future._exception if asyncio.isfuture(future) else future.exception()) is None

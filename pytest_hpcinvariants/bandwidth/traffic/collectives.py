@@ -1,0 +1,68 @@
+"""Says how many bytes a rank gives to a collective, or to a message.
+
+That is the size of what it passes in, and not what MPI's algorithm then puts on the wire, so the
+figure is the same under every MPI.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mpi4py import MPI
+
+from pytest_hpcinvariants import calls
+from pytest_hpcinvariants.calls.sizes import split_buffer
+
+_FROM_THE_ROOT = ("Bcast", "Scatter", "Scatterv")
+_ONE_BLOCK_FOR_EACH = ("scatter", "scatterv", "alltoall", "alltoallv", "alltoallw", "block")
+
+
+def message_bytes(call: calls.Call, buffer: Any, blocks: int = 1) -> int:
+    """The size of a buffer argument, or of the pickle that the call makes of an object."""
+    if call.method.is_pickled:
+        return len(MPI.pickle.dumps(buffer))
+    return calls.nbytes(buffer, blocks) or 0
+
+
+def bytes_given(call: calls.CollectiveCall) -> int:
+    """What this rank contributes to a call that MPI has accepted."""
+    family = call.method.family
+    if family == "Barrier" or not _gives_data(call):
+        return 0
+    has_blocks = family.lower().endswith(_ONE_BLOCK_FOR_EACH) and family != "Reduce_scatter"
+    if call.method.is_pickled:
+        parts = call.sendbuf if has_blocks else [call.sendbuf]
+        return sum(message_bytes(call, each) for each in (() if parts is None else parts))
+    is_in_place = call.sendbuf is None or call.sendbuf is MPI.IN_PLACE
+    if is_in_place and "gather" in family.lower():
+        return _own_block(call)
+    buffer = call.recvbuf if is_in_place else call.sendbuf
+    if not has_blocks:
+        return calls.nbytes(buffer) or 0
+    return calls.nbytes(buffer, _receiver_count(call), is_vector=family[-1] in "vw") or 0
+
+
+def _gives_data(call: calls.CollectiveCall) -> bool:
+    if call.root is None:
+        return True
+    if call.method.family in _FROM_THE_ROOT:
+        return call.root == (MPI.ROOT if call.comm.is_inter else call.comm.rank)
+    return call.root not in (MPI.ROOT, MPI.PROC_NULL)
+
+
+def _receiver_count(call: calls.CollectiveCall) -> int:
+    comm: Any = call.comm
+    if call.method.family.startswith("Neighbor"):
+        return int(comm.outdegree)
+    is_remote = comm.is_inter and call.method.family != "Reduce_scatter_block"
+    return int(comm.remote_size if is_remote else comm.size)
+
+
+def _own_block(call: calls.CollectiveCall) -> int:
+    """In a gather in place, the rank's data is its part of the receive buffer."""
+    is_vector, size = call.method.family.endswith("v"), call.comm.size
+    total = calls.nbytes(call.recvbuf, size, is_vector) or 0
+    counts = split_buffer(call.recvbuf, is_vector)[1]
+    if total and hasattr(counts, "__len__"):
+        return total * int(counts[call.comm.rank]) // int(sum(counts))
+    return total // size

@@ -1,0 +1,73 @@
+"""What one rank saw of its MPI traffic, as data that can travel on its report.
+
+Ranks are those of `COMM_WORLD`, and times are readings of the host's `time.perf_counter`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from typing import Any, Literal
+
+from pytest_hpcinvariants.bandwidth.volume import Volume
+
+Kind = Literal["message", "collective", "put", "get", "write", "read"]
+
+_ROUTES: dict[Kind, str] = {
+    "message": "{rank} -> {peer}",
+    "collective": "{rank} -> collectives",
+    "put": "{rank} -> {peer}",
+    "get": "{peer} -> {rank}",
+    "write": "{rank} -> files",
+    "read": "files -> {rank}",
+}
+
+
+@dataclasses.dataclass(slots=True)
+class Operation:
+    """A transfer that is charged to this rank."""
+
+    kind: Kind
+    nbytes: int
+    #: The user's line and the call's name.
+    site: str
+    start: float
+    #: When this rank saw it complete. A message's end is in its receiver's log.
+    end: float | None = None
+    #: The other rank, or for a collective a number that stands for the ranks taking part.
+    peer: int = 0
+    tag: int = 0
+
+
+#: A message that this rank has received: its sender, tag, bytes and time.
+Arrival = tuple[int, int, int, float]
+
+_as_row = operator.attrgetter(*(field.name for field in dataclasses.fields(Operation)))
+
+
+@dataclasses.dataclass
+class TrafficLog:
+    """All that one rank gave and got during a test's body."""
+
+    operations: list[Operation] = dataclasses.field(default_factory=list)
+    arrivals: list[Arrival] = dataclasses.field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"operations": list(map(_as_row, self.operations)), "arrivals": self.arrivals}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> TrafficLog:
+        return cls([Operation(*row) for row in fields["operations"]], fields["arrivals"])
+
+    def times(self) -> list[float]:
+        """The readings of the clock in this log."""
+        own = [operation.end or operation.start for operation in self.operations]
+        return own + [arrival[-1] for arrival in self.arrivals]
+
+    def volume(self, rank: int) -> Volume:
+        """The operations added up, whether or not their ends were seen."""
+        volume = Volume()
+        for each in self.operations:
+            volume.sites.add(each.site, each.nbytes)
+            volume.routes.add(_ROUTES[each.kind].format(rank=rank, peer=each.peer), each.nbytes)
+        return volume

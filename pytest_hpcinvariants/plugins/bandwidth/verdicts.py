@@ -1,0 +1,76 @@
+"""Judges a test's recordings, and hands the figures to the summary, the plots and `-rP`.
+
+A recording is judged where it was made, unless that takes the other ranks' transfers too. Then
+`judge_ranks` runs in the process that gathers the ranks' reports.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import pytest
+
+from pytest_hpcinvariants.bandwidth.bounds import CeilingReport, add_note
+from pytest_hpcinvariants.bandwidth.ranks import judge_shares
+from pytest_hpcinvariants.bandwidth.recording import Recording, judge
+from pytest_hpcinvariants.bandwidth.shares import Share
+from pytest_hpcinvariants.bandwidth.volume import Volume, describe_ranks
+from pytest_hpcinvariants.findings import Finding, Report
+from pytest_hpcinvariants.plugins.bandwidth.keys import VOLUME_TABLES
+from pytest_hpcinvariants.plugins.bandwidth.plots import save_plot
+from pytest_hpcinvariants.plugins.checks import checks_for
+from pytest_hpcinvariants.plugins.ranks import WORLD
+
+_IDLE_RANK = "Each rank is checked alone. If only some of them transfer, give across_ranks=True."
+
+
+def judge_alone(item: pytest.Item, link: str, recording: Recording) -> Report:
+    """Judge one process's recording. `link` is empty for the marker's own."""
+    volume = Volume.of(recording.transfers)
+    report = judge(recording, volume)
+    if WORLD in item.config.stash and not volume.count:
+        add_note(report, _IDLE_RANK)
+    _count(item, volume.count, recording.left_out)
+    save_plot(item, link, recording, report)
+    if volume.count and not _shows_volume(report):
+        item.add_report_section("call", _title(link), describe_ranks({0: volume}))
+    return Report(named(link, report.findings))
+
+
+def judge_ranks(item: pytest.Item, by_rank: Mapping[int, Mapping[str, Any]]) -> Report:
+    """Judge each link's shares, which the ranks sent as JSON under the link's name."""
+    findings = []
+    for link in dict.fromkeys(link for sent in by_rank.values() for link in sent):
+        shares = {
+            rank: Share.from_json(sent[link]) for rank, sent in by_rank.items() if link in sent
+        }
+        judgement = judge_shares(shares)
+        _count(item, sum(each.count for each in judgement.volumes.values()), judgement.left_out)
+        save_plot(item, link, judgement.recording, judgement.report)
+        if not _shows_volume(judgement.report):
+            section = [f"Captured {_title(link)} call", describe_ranks(judgement.volumes)]
+            checks_for(item).tell_run(VOLUME_TABLES, section)
+        findings += named(link, judgement.report.findings)
+    return Report(findings)
+
+
+def named(link: str, findings: list[Finding]) -> list[Finding]:
+    """The findings, each opening with the name of its link if that has one."""
+    prefix = f"link {link!r}: " if link else ""
+    return [dataclasses.replace(each, message=prefix + each.message) for each in findings]
+
+
+def _count(item: pytest.Item, checked: int, left_out: int) -> None:
+    for label, count in (("transfers checked", checked), ("transfers left out", left_out)):
+        if count:
+            checks_for(item).count(label, count)
+
+
+def _shows_volume(report: CeilingReport) -> bool:
+    return any(finding.rule == "bandwidth-volume" for finding in report.findings)
+
+
+def _title(link: str) -> str:
+    return f"bandwidth of link {link!r}" if link else "bandwidth"

@@ -1,0 +1,217 @@
+import asyncio
+import concurrent.futures
+import contextlib
+import copy
+import inspect
+import io
+import types
+
+import pytest
+import simpy
+
+from pytest_hpcinvariants.bandwidth import Ceiling, Recorder, SharedLink
+
+
+@pytest.fixture
+def recorder():
+    with contextlib.closing(Recorder(Ceiling(100))) as recorder:
+        yield recorder
+
+
+@pytest.fixture
+def clock(recorder):
+    clock = types.SimpleNamespace(now=0.0)
+    recorder.use_clock(lambda: clock.now)
+    return clock
+
+
+@pytest.fixture
+def seen(recorder, rows):
+    return lambda: rows(recorder._recording().transfers)
+
+
+class Disk:
+    __slots__ = ("clock",)
+
+    def __init__(self, clock):
+        self.clock = clock
+
+    def write(self, data, repeat=1):
+        self.clock.now += 1
+        return data.upper()
+
+    __call__ = write
+
+    async def send(self, data):
+        await asyncio.sleep(0)
+        return self.write(data)
+
+    def send_later(self, data):
+        return self.send(data)
+
+    def stream(self, data):
+        return self.write((yield data))
+
+    @staticmethod
+    def static(data):
+        return data
+
+    @classmethod
+    def of_class(cls, data):
+        return cls, data
+
+
+class FastDisk(Disk):
+    pass
+
+
+def test_only_the_given_objects_calls_count_and_results_pass_through(recorder, clock, seen):
+    disk = Disk(clock)
+    recorder.observe(disk, "write", nbytes=lambda data, repeat=1: len(data) * repeat)
+    recorder.observe(disk, "__call__", nbytes="1 kB")
+    assert (disk.write("ab", repeat=3), Disk(clock).write("c"), disk("d")) == ("AB", "C", "D")
+    assert copy.copy(disk).write("e") == "E"
+    assert seen() == [(0, 1, 6), (2, 3, 1000)]
+    assert "test_observing.py:" in str(recorder.check())
+
+
+@pytest.mark.parametrize("target", [Disk, FastDisk, FastDisk(None)])
+def test_each_kind_of_method_is_recorded_and_put_back(recorder, clock, seen, target):
+    before = dict(vars(Disk)), dict(vars(FastDisk))
+    disk = FastDisk(clock) if isinstance(target, type) else target
+    disk.clock = clock
+    for name in ("write", "static", "of_class", "write"):
+        recorder.observe(target, name, nbytes=len)
+    assert (disk.write("a"), disk.static("bb"), disk.of_class("ccc")) == (
+        "A",
+        "bb",
+        (FastDisk, "ccc"),
+    )
+    recorder.close()
+    disk.write("not any more")
+    assert [nbytes for _, _, nbytes in seen()] == [1, 1, 2, 3]
+    assert (dict(vars(Disk)), dict(vars(FastDisk)), vars(disk)) == (*before, {})
+
+
+def test_compiled_methods_and_functions_of_modules_are_recorded(recorder, clock, seen):
+    file = io.BytesIO()
+    recorder.observe(file, "write", nbytes=len)
+    recorder.observe(copy, "copy", nbytes=len)
+    assert file.write(copy.copy(b"abc")) == 3
+    assert seen() == [(0, 0, 3)] * 2
+
+
+def test_an_exception_passes_through_and_its_transfer_is_left_out(recorder, clock):
+    recorder.observe(Disk, "write", nbytes=1)
+    with pytest.raises(AttributeError, match="upper"):
+        Disk(clock).write(5)
+    assert "Left out: 1 transfer" in str(recorder.check())
+
+
+def test_a_generator_lasts_from_its_first_step_to_its_last(recorder, clock, seen):
+    recorder.observe(Disk, "stream", nbytes=len)
+    stream = Disk(clock).stream("abc")
+    clock.now = 5
+    assert (stream.__name__, next(stream)) == ("stream", "abc")
+    with pytest.raises(StopIteration, match="REPLY"):
+        stream.send("reply")
+    assert seen() == [(5, 6, 3)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["send", "send_later"])
+def test_coroutines_are_timed_while_they_run(recorder, clock, seen, name):
+    recorder.observe(Disk, name, nbytes=len)
+    send = getattr(Disk(clock), name)
+
+    async def main():
+        asyncio.create_task(send("never started")).cancel()
+        return await asyncio.gather(send("a"), send("bb"))
+
+    assert inspect.iscoroutinefunction(send) == (name == "send")
+    assert asyncio.run(main()) == ["A", "BB"]
+    assert seen() == [(0, 1, 1), (0, 2, 2)]
+
+
+@pytest.mark.parametrize("kind", [concurrent.futures.Future, asyncio.Future])
+def test_a_future_ends_when_it_is_done_unless_it_failed(recorder, clock, seen, kind):
+    async def main():
+        pool = types.SimpleNamespace(submit=lambda size: kind())
+        recorder.observe(pool, "submit", nbytes=int)
+        done, failed, cancelled = map(pool.submit, (1, 2, 3))
+        clock.now = 4
+        done.set_result(None)
+        failed.set_exception(OSError())
+        cancelled.cancel()
+        assert seen() == [(0, 4, 1)]
+        assert isinstance(failed.exception(), OSError)
+
+    asyncio.run(main())
+    assert seen() == [(0, 4, 1)]
+
+
+@pytest.mark.parametrize(("real_limit", "ok"), [(100, True), (101, False)])
+@pytest.mark.parametrize("style", ["event", "event in a process", "generator"])
+def test_a_simulation_brings_its_own_clock(recorder, real_limit, ok, style):
+    env = simpy.Environment(initial_time=7)
+    link = SharedLink(env, real_limit)
+
+    def read(nbytes):
+        yield link.transfer(nbytes)
+
+    device = types.SimpleNamespace(read=read)
+    recorder.observe(*((device, "read") if style == "generator" else (link, "transfer")), int)
+    for _ in range(3):
+        link.transfer(100) if style == "event" else env.process(device.read(100))
+    env.run()
+    report = recorder.check()
+    assert (report.ok, report.window) == (ok, (7, env.now))
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+def test_simpys_own_resources_can_be_observed(recorder, seen, on_class):
+    env = simpy.Environment()
+    if on_class:
+        recorder.observe(simpy.Container, "get", nbytes=int)
+    bucket = simpy.Container(env)
+    if not on_class:
+        recorder.observe(bucket, "get", nbytes=int)
+    bucket.get(50)
+    env.timeout(2).callbacks.append(lambda _: bucket.put(50))
+    env.run()
+    assert seen() == [(0, 2, 50)]
+
+
+def test_what_cannot_be_recorded_fails_the_check_and_not_the_call(recorder, clock):
+    recorder.observe(Disk, "write", nbytes=lambda: 1)
+    assert Disk(clock).write("a") == "A"
+    assert "a call of write could not be recorded: TypeError" in str(recorder.check())
+
+
+def test_two_simulations_are_not_put_on_one_clock(recorder):
+    recorder.observe(SharedLink, "transfer", nbytes=int)
+    for env in (simpy.Environment(), simpy.Environment()):
+        env.run(SharedLink(env, 100).transfer(100))
+    assert "give each simulation its own bandwidth.link()" in str(recorder.check())
+
+
+def test_a_method_that_is_never_called_passes_only_a_budget_of_zero():
+    for budget, ok in [(0, True), (1, False)]:
+        with contextlib.closing(Recorder(max_transfers=budget)) as recorder:
+            recorder.observe(Disk, "write", nbytes=len)
+            assert recorder.check().ok == ok
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((Disk, "wirte", len), "has no method 'wirte'"),
+        ((Disk, Disk.write, len), "takes a method's name"),
+        ((Disk, "write", "many"), "nbytes='many'"),
+        ((bytearray(), "extend", len), "cannot be replaced"),
+        ((io.BytesIO, "write", len), "cannot be replaced"),
+    ],
+)
+def test_misuse_is_refused_at_once(recorder, arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        recorder.observe(*arguments)

@@ -1,0 +1,215 @@
+"""`observe="mpi"` on real ranks. One run holds all the cases."""
+
+import pickle
+import re
+
+import pytest
+
+TRAFFIC = """
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+pytestmark = [pytest.mark.mpi(n=3, timeout=120), pytest.mark.bandwidth(observe="mpi")]
+
+def data(count=100): return np.zeros(count, "u1")
+def ring(comm): return (comm.rank + 1) % 3, (comm.rank - 1) % 3
+
+def test_blocking(comm):
+    if comm.rank == 0: comm.Send([data(), 10, MPI.INT], 2, tag=5)
+    if comm.rank == 2: comm.Recv([data(), MPI.INT])
+    comm.Send(data(), MPI.PROC_NULL)
+
+@pytest.mark.parametrize("how", ["Wait", "Waitall", "Waitany", "Waitsome", "Testall"])
+def test_nonblocking(comm, how):
+    right, left = ring(comm)
+    requests = [comm.Isend(data(), right), comm.Irecv(data(200))]
+    while any(requests):
+        getattr(MPI.Request, how)(next(filter(None, requests)) if how == "Wait" else requests)
+
+def test_persistent(comm):
+    right, left = ring(comm)
+    requests = [comm.Send_init(data(), right), comm.Recv_init(data(), left)]
+    for _ in range(2):
+        MPI.Prequest.Startall(requests)
+        MPI.Request.Waitall(requests)
+    for request in requests: request.Free()
+
+def test_other_numbering(comm):
+    turned = comm.Split(0, -comm.rank)
+    if turned.rank < 2: turned.Sendrecv_replace(data(), 1 - turned.rank)
+    turned.Free()
+
+def test_pickles(comm):
+    right, left = ring(comm)
+    sent = comm.isend(bytes(1000), right)
+    assert comm.recv() == bytes(1000)
+    sent.wait()
+    assert comm.sendrecv(bytes(1000), right, 1, None, left, 1) == bytes(1000)
+
+def test_matched(comm):
+    if comm.rank == 0: comm.Send(data(), 1)
+    if comm.rank == 1: comm.Mprobe().Recv(data())
+
+def test_rooted(comm):
+    comm.Bcast(data(), root=1)
+    comm.Scatter([data(30), 10, MPI.BYTE] if comm.rank == 0 else None, [data(10), MPI.BYTE])
+    comm.Barrier()
+
+def test_in_place(comm):
+    comm.Allreduce(MPI.IN_PLACE, data())
+    comm.Allgatherv(MPI.IN_PLACE, [data(6), [1, 2, 3]])
+    comm.Ialltoall(data(30), data(30)).Wait()
+
+def test_one_sided(comm):
+    window = MPI.Win.Allocate(200, comm=comm)
+    window.Fence()
+    put, got = data(), data(40)
+    if comm.rank == 0: window.Put(put, 1); window.Get(got, 2)
+    window.Fence()
+    window.Free()
+
+def test_files(comm, mpi_tmp_path):
+    file = MPI.File.Open(comm, str(mpi_tmp_path / "f"), MPI.MODE_CREATE | MPI.MODE_RDWR)
+    file.Write_at_all(100 * comm.rank, data())
+    file.Sync(); comm.Barrier(); file.Sync()
+    if comm.rank == 0: file.Read_at(0, data(1000))
+    file.Close()
+
+def test_our_own(comm, buffers, request):
+    buffers.assert_same_on_all_ranks(data())
+    request.getfixturevalue("mpi_tmp_path")
+"""
+RING = ["0 -> 1", "1 -> 2", "2 -> 0"]
+PICKLE = len(pickle.dumps(bytes(1000), pickle.HIGHEST_PROTOCOL))
+#: The number of transfers, their bytes, and who sent to whom.
+MOVED = {
+    "test_blocking": (1, 40, ["0 -> 2"]),
+    **{
+        f"test_nonblocking[{how}]": (3, 300, RING)
+        for how in ("Wait", "Waitall", "Waitany", "Waitsome", "Testall")
+    },
+    "test_persistent": (6, 600, RING),
+    "test_other_numbering": (2, 200, ["1 -> 2", "2 -> 1"]),
+    "test_pickles": (6, 6 * PICKLE, RING),
+    "test_matched": (1, 100, ["0 -> 1"]),
+    "test_rooted": (9, 130, []),
+    "test_in_place": (9, 396, []),
+    "test_one_sided": (2, 140, ["0 -> 1", "2 -> 0"]),
+    "test_files": (7, 600, ["0 -> files", "1 -> files", "2 -> files", "files -> 0"]),
+    "test_our_own": (0, 0, []),
+}
+
+VERDICTS = """
+import time
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.mpi(n=3, timeout=120)
+
+def observed(**keywords): return pytest.mark.bandwidth(observe="mpi", **keywords)
+
+def late_message(comm):
+    # The send returns at once. Its receive comes at least 50 ms after its start.
+    if comm.rank == 0: comm.Send(np.zeros(100, "u1"), 1)
+    comm.Barrier()
+    if comm.rank == 1: time.sleep(0.05); comm.Recv(np.zeros(100, "u1"), 0)
+
+def all_send(comm):
+    comm.Sendrecv_replace(np.zeros(100, "u1"), (comm.rank + 1) % 3)
+
+@observed(limit="2 kB/s")
+def test_buffered_send(comm): late_message(comm)
+
+@observed(limit="2 kB/s", across_ranks=True)
+def test_buffered_root(comm):
+    if comm.rank == 0:
+        request = comm.Ibcast(np.zeros(100, "u1"))
+        comm.Send(b"", 1)
+        request.Wait()
+        return
+    if comm.rank == 1: comm.Recv(bytearray()); time.sleep(0.05)
+    comm.Ibcast(np.zeros(100, "u1")).Wait()
+
+@observed(limit="0.1 B/s")
+def test_too_fast(comm): late_message(comm)
+
+@observed(floor="3 kB/s")
+def test_too_slow(comm): late_message(comm)
+
+@observed(max_bytes=100, max_transfers=1)
+def test_each_within(comm): all_send(comm)
+
+@observed(max_bytes=99)
+def test_each_over(comm): all_send(comm)
+
+@observed(max_bytes=299, across_ranks=True)
+def test_all_over(comm): all_send(comm)
+
+@observed(max_bytes=100)
+def test_silent(comm): pass
+
+@observed(max_transfers=0)
+def test_meant_to_be_silent(comm): pass
+
+@observed(max_bytes=99)
+@pytest.mark.mpi(n=3, sanitize=True)
+def test_sanitized(comm): all_send(comm)
+
+@observed(limit="2 kB/s")
+@pytest.mark.mpi(n=3, sanitize=True)
+def test_sanitized_wait(comm):
+    request = comm.Isend(np.zeros(100, "u1"), 1) if comm.rank == 0 else None
+    comm.Barrier()
+    if comm.rank == 1: time.sleep(0.05); request = comm.Irecv(np.zeros(100, "u1"))
+    if request: request.Wait()
+
+@pytest.mark.bandwidth(across_ranks=True)
+@pytest.mark.parametrize("rate", [300, 100])
+def test_claim(bandwidth, rate):
+    bandwidth.record(100, 0, 1)
+    bandwidth.assert_rate(rate)
+"""
+EXPECTED = {
+    "test_buffered_send": None,
+    "test_buffered_root": None,
+    "test_too_fast": r"\[bandwidth-ceiling] rank 0: 1 transfer moved 100 B.*\.py:\d+ Send",
+    "test_too_slow": r"\[bandwidth-floor] rank 0: .* the floor of 3 kB/s",
+    "test_each_within": None,
+    "test_each_over": r"\[bandwidth-volume] rank 0: .* 1   0 -> 1.*The same goes for ranks 1-2",
+    "test_all_over": r"\[bandwidth-volume] 3 transfers.* 3   test_verdicts.py:\d+ Sendrecv_replace",
+    "test_silent": r"\[nothing-checked] no transfer finished.*--hpc-sanitize-native",
+    "test_meant_to_be_silent": None,
+    "test_sanitized": r"\[bandwidth-volume] rank 0: 1 transfer moved 100 B",
+    "test_sanitized_wait": None,
+    "test_claim[300]": None,
+    "test_claim[100]": r"\[bandwidth-claim] .*A factor of 3, the number of ranks",
+}
+
+
+@pytest.fixture(scope="module")
+def session(make_project):
+    return make_project({"test_traffic.py": TRAFFIC, "test_verdicts.py": VERDICTS}).run("-rP")
+
+
+@pytest.mark.parametrize("name", MOVED)
+def test_each_kind_of_call_is_counted_and_shown_on_a_pass(session, name):
+    count, nbytes, routes = MOVED[name]
+    assert session[name].outcome == "passed"
+    table = re.search(rf"_ {re.escape(name)} _+\n(.*?)\n[_=]{{3}}", session.output, re.DOTALL)[1]
+    assert re.search(
+        rf"^{count} transfers? moved ({nbytes} B|.* \({nbytes:,} bytes\)) on 3", table, re.M
+    )
+    assert sorted(re.findall(r"\d   (\w+ -> (?!coll)\w+)", table)) == routes
+
+
+def test_the_end_of_every_transfer_was_seen(session):
+    assert "transfers checked" in session.output
+    assert "transfers left out" not in session.output
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_observed_traffic_is_judged(session, name):
+    failure = EXPECTED[name]
+    assert session[name].outcome == ("failed" if failure else "passed")
+    assert re.search(failure or "^$", session[name].text, re.DOTALL)
