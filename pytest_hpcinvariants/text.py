@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 
@@ -20,3 +21,16 @@ def decode(data: bytes) -> str:
     # Almost any bytes are also valid UTF-16, but that reading of them has no digits.
     best = max(map(str, readings), key=lambda text: bool(re.search("[0-9]", text)))
     return best.lstrip("\ufeff")
+
+
+def describe_json_error(error: json.JSONDecodeError) -> str:
+    """Where in its line the parser stopped, and what stands there."""
+    before = error.doc[max(error.pos - 30, 0) : error.pos]
+    excerpt = " ".join((before + error.doc[error.pos : error.pos + 30]).split())
+    if error.doc.startswith(("//", "/*", "```"), error.pos):
+        return f"at {excerpt!r}: JSON has no comments and no code fences, so take that out"
+    if (
+        before.rstrip().endswith(",") and error.doc.startswith(("]", "}"), error.pos)
+    ) or "trailing" in error.msg:
+        return f"at {excerpt!r}: JSON allows no comma after the last item"
+    return f"at column {error.colno}, {excerpt!r} ({error.msg})"

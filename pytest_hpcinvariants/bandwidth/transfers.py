@@ -56,10 +56,8 @@ class Transfers:
         self.hints: tuple[str, ...] = ()
         self.origin = Fraction(origin)
 
-        finite = np.isfinite(self.start) & np.isfinite(self.end) & np.isfinite(self.nbytes)
-        for i in np.flatnonzero(~finite | (self.end < self.start) | (self.nbytes < 0))[:1]:
-            problem = problem_with(float(self.nbytes[i]), float(self.start[i]), float(self.end[i]))
-            raise ValueError(f"transfer #{i}: {problem}")
+        if found := first_problem(self.start, self.end, self.nbytes):
+            raise ValueError("transfer #{}: {}".format(*found))
         for times in (start, end):
             if isinstance(times, np.ndarray) and times.dtype == np.float32 and times.size:
                 # Their rounding no longer shows once they are widened.
@@ -106,6 +104,14 @@ class Transfers:
         # the tick, but to no more than their own durations.
         spread = busy_time(self.start, self.end + self.resolution)
         return min(spread, float((self.end - self.start).sum()))
+
+
+def first_problem(start: Floats, end: Floats, nbytes: Floats) -> tuple[int, str] | None:
+    """The position of the first row that cannot be a transfer, and why not."""
+    finite = np.isfinite(start) & np.isfinite(end) & np.isfinite(nbytes)
+    for i in np.flatnonzero(~finite | (end < start) | (nbytes < 0))[:1]:
+        return int(i), str(problem_with(float(nbytes[i]), float(start[i]), float(end[i])))
+    return None
 
 
 def problem_with(nbytes: float, start: float, end: float) -> str | None:

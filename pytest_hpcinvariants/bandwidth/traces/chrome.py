@@ -1,4 +1,8 @@
-"""Chrome's trace event JSON, as PyTorch's Kineto writes it: events with `args.bytes`."""
+"""Reads Chrome's trace event JSON, in which a transfer is a span of time with `args.bytes`.
+
+A span is a complete event, a begin and an end on one thread, or an asynchronous pair with one id.
+Times are microseconds. `kineto` knows what PyTorch's profiler puts into this format.
+"""
 
 from __future__ import annotations
 
@@ -6,68 +10,98 @@ import collections
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
-from pytest_hpcinvariants.bandwidth.traces.source import Row, TraceFile
+from pytest_hpcinvariants.bandwidth.traces import kineto
+from pytest_hpcinvariants.bandwidth.traces.kineto import Event
+from pytest_hpcinvariants.bandwidth.traces.rows import Row, Rows
+from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
+from pytest_hpcinvariants.findings import InvariantWarning
+from pytest_hpcinvariants.text import describe_json_error
+from pytest_hpcinvariants.wording import plural
 
-Event = dict[str, Any]
-
-_COPY_DIRECTION = re.compile(r"\b[HDAP]to[HDAP]\b")
+# The phases that open and close a span: on a thread, asynchronous, and its older form.
+_BEGINS, _ENDS = ("B", "b", "S"), ("E", "e", "F")
 # Beyond this many microseconds (11 days) a clock counts from an epoch, not from the trace's start.
 _FAR_FROM_ZERO = 1e12
+# How many open begins of one id an end is compared with. It keeps the reading linear.
+_MAX_NESTING = 256
+
+
+class _Span(NamedTuple):
+    place: str
+    event: Event
+    start: float
+    duration: float
 
 
 def recognises(file: TraceFile) -> bool:
-    return ".json" in file.path.suffixes or bool(re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', file.text))
+    is_named_json = ".json" in map(str.lower, file.path.suffixes)
+    return is_named_json or bool(re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', file.opening))
 
 
-def read(file: TraceFile) -> Iterator[Row]:
-    size_key = file.columns.get("bytes", "bytes")
+def read(file: TraceFile) -> Rows:
+    size_key = file.options.columns.get("bytes", "bytes")
     document = _parse(file, size_key)
-    events = document.get("traceEvents")
-    if not isinstance(events, list):
-        raise file.error('it is JSON, but has no list of "traceEvents"')
-    spans = list(_spans(file, events, size_key))
-    if not spans:
+    events = _events(file, document)
+    kineto.copy_sizes_to_kernels(events.values())
+    spans = [*_complete_spans(file, events, size_key), *_paired_spans(file, events, size_key)]
+    spans = [span for span in spans if not kineto.is_host_call(span.event)]
+    if not spans and file.file_count == 1:
         raise file.error(
             f"no event with a duration has args.{size_key}: "
             'name the argument that holds the size, as in columns={"bytes": "size"}'
         )
 
-    times = [time for _, _, start, duration in spans for time in (start, duration)]
-    # The start and the duration are each cut to the clock's step, so an end can be two steps early.
-    step = 1.0 if all(time % 1 == 0 for time in times) else max(1e-3, math.ulp(max(times)))
-    file.resolution = 2 * step / 1e6
-    first = min(start for _, _, start, _ in spans)
+    first = min((span.start for span in spans), default=0)
     zero = first if first > _FAR_FROM_ZERO else 0
-    base = _number(file, document, "baseTimeNanoseconds", "the header", default=0)
-    file.origin = Fraction(zero) / 10**6 + Fraction(base) / 10**9
-
     info = document.get("distributedInfo")
     rank = info.get("rank") if isinstance(info, dict) else None
-    for place, event, start, duration in spans:
-        name, args = str(event.get("name", "")), event["args"]
-        copy = _COPY_DIRECTION.search(name)
-        yield Row(
-            (start - zero) / 1e6,
-            (start - zero + duration) / 1e6,
-            _number(file, args, size_key, place),
-            place,
-            args.get(file.columns.get("direction", "direction"), copy and copy[0]),
-            args.get(file.columns.get("rank", "rank"), rank),
-            name,
-            # A fill has a size, but crosses no link.
-            only_by="name" if "memset" in str(event.get("cat")).lower() else None,
-        )
+    rows = Rows.of(_row(file, span, size_key, zero, rank) for span in spans)
+
+    times = [time for span in spans for time in (span.start, span.duration)]
+    # The start and the duration are each cut to the clock's step, so an end can be two steps early.
+    step = 1.0 if all(time % 1 == 0 for time in times) else max(1e-3, math.ulp(max(times)))
+    base = _number(file, document, "baseTimeNanoseconds", "the header", default=0)
+    rows.resolution, rows.origin = 2 * step / 1e6, Fraction(zero) / 10**6 + Fraction(base) / 10**9
+    return rows
+
+
+def _row(file: TraceFile, span: _Span, size_key: str, zero: float, rank: object) -> Row:
+    event, args, keys = span.event, span.event["args"], file.options.columns
+    if size_key in args:
+        nbytes = _number(file, args, size_key, span.place)
+    elif count := _number(file, args, kineto.ELEMENTS, span.place):
+        item_size = kineto.item_size(args.get("dtype"))
+        if item_size is None:
+            raise file.error(f"the size of its dtype {args.get('dtype')!r} is unknown", span.place)
+        nbytes = count * item_size
+    else:
+        nbytes = 0
+    return Row(
+        (span.start - zero) / 1e6,
+        (span.start - zero + span.duration) / 1e6,
+        nbytes,
+        span.place,
+        args.get(keys.get("direction", "direction"), kineto.direction(event)),
+        args.get(keys.get("rank", "rank"), rank),
+        str(event.get("name", "")),
+        kineto.only_by(event),
+    )
 
 
 def _parse(file: TraceFile, size_key: str) -> dict[str, Any]:
     def drop_other_events(value: Event) -> Event | None:
         """Most of a profile is not transfers, and would fill the memory."""
-        is_other = value.get("ph") not in (None, "B", "E") and not _has_size(value, size_key)
-        return None if is_other else value
+        if value.get("ph") is None:
+            return value
+        if not isinstance(args := value.get("args"), dict):
+            args = value["args"] = {}
+        is_sized = size_key in args or kineto.ELEMENTS in args or kineto.is_nccl_kernel(value)
+        return value if is_sized or value["ph"] in _BEGINS + _ENDS else None
 
     text = file.text.rstrip()
     if text.lstrip().startswith("[") and not text.endswith("]"):
@@ -76,45 +110,78 @@ def _parse(file: TraceFile, size_key: str) -> dict[str, Any]:
     try:
         document = json.loads(text, object_hook=drop_other_events, strict=False)
     except json.JSONDecodeError as error:
-        cause = f"the JSON is broken or cut short at column {error.colno} ({error.msg})"
+        cause = f"the JSON is broken or cut short {describe_json_error(error)}"
         raise file.error(cause, error.lineno) from None
     except (RecursionError, ValueError) as error:
         raise file.error(f"the JSON cannot be read ({error})") from None
     return document if isinstance(document, dict) else {"traceEvents": document}
 
 
-def _spans(
-    file: TraceFile, events: list[Any], size_key: str
-) -> Iterator[tuple[str, Event, float, float]]:
-    """The place, event, start and duration of each complete event or begin-end pair with a size."""
+def _events(file: TraceFile, document: dict[str, Any]) -> dict[str, Event]:
+    """The events that were kept, by the words that locate them."""
+    events = document.get("traceEvents")
+    if not isinstance(events, list):
+        remedy = ". Run fio with --write_lat_log, and read that log" * ("fio version" in document)
+        raise file.error(f'it is JSON, but has no list of "traceEvents"{remedy}')
+    return {
+        f"event {index} ({str(event.get('name', 'no name'))[:60]})": event
+        for index, event in enumerate(events)
+        if isinstance(event, dict) and event.get("ph") is not None
+    }
+
+
+def _complete_spans(file: TraceFile, events: dict[str, Event], size_key: str) -> Iterator[_Span]:
+    for place, event in events.items():
+        is_collective = kineto.ELEMENTS in event["args"] and kineto.is_nccl_kernel(event)
+        if event["ph"] == "X" and (size_key in event["args"] or is_collective):
+            start, duration = (_number(file, event, key, place) for key in ("ts", "dur"))
+            yield _Span(place, event, start, duration)
+
+
+def _paired_spans(file: TraceFile, events: dict[str, Event], size_key: str) -> Iterator[_Span]:
+    """The format does not ask for events in order of time, so they are sorted first."""
+    halves = [(place, each) for place, each in events.items() if each["ph"] in _BEGINS + _ENDS]
+    if not any(size_key in event["args"] for _, event in halves):
+        return
+    times = {place: _number(file, event, "ts", place) for place, event in halves}
     begun: dict[str, list[tuple[str, Event]]] = collections.defaultdict(list)
-    for index, event in enumerate(events):
-        if not isinstance(event, dict):
-            continue
-        place = f"event {index} ({str(event.get('name', 'no name'))[:60]})"
-        stack = begun[f"{event.get('pid')} {event.get('tid')}"]
-        if event.get("ph") == "X":
-            yield (
-                place,
-                event,
-                _number(file, event, "ts", place),
-                _number(file, event, "dur", place),
-            )
-        elif event.get("ph") == "B":
-            stack.append((place, event))
-        elif event.get("ph") == "E" and stack:
-            begin_place, begin = stack.pop()
-            if _has_size(event, size_key):
-                begin["args"] = event["args"]
-            if _has_size(begin, size_key):
-                start = _number(file, begin, "ts", begin_place)
-                yield begin_place, begin, start, _number(file, event, "ts", place) - start
-        elif event.get("ph") == "E" and _has_size(event, size_key):
+    for place, event in sorted(halves, key=lambda half: times[half[0]]):
+        track = begun[_track(event)]
+        if event["ph"] in _BEGINS:
+            track.append((place, event))
+        elif track:
+            begin_place, begin = track.pop(_position_of_begin(track, event))
+            begin["args"].update(event["args"])
+            if size_key in begin["args"]:
+                start = times[begin_place]
+                yield _Span(begin_place, begin, start, times[place] - start)
+        elif size_key in event["args"]:
             raise file.error("it ends a transfer that no event began", place)
+    if left := [p for track in begun.values() for p, each in track if size_key in each["args"]]:
+        message = (
+            f"{file.path}: left out {plural(len(left), 'transfer')} with no end, from {left[0]}"
+        )
+        warnings.warn(message, InvariantWarning, stacklevel=4)
 
 
-def _has_size(event: Event, size_key: str) -> bool:
-    return isinstance(event.get("args"), dict) and size_key in event["args"]
+def _track(event: Event) -> str:
+    """What the two halves of a span have in common."""
+    if event["ph"] in ("B", "E"):
+        return f"thread {event.get('pid')} {event.get('tid')}"
+    ids = event["id2"] if isinstance(event.get("id2"), dict) else {"global": event.get("id")}
+    owner = event.get("pid") if "local" in ids else None
+    return repr((event.get("cat"), event.get("scope"), owner, *map(str, ids.values())))
+
+
+def _position_of_begin(track: list[tuple[str, Event]], end: Event) -> int:
+    """The innermost begin. If asynchronous, the innermost of the same name and process."""
+    if end["ph"] == "E":
+        return -1
+
+    def likeness(position: int) -> list[bool]:
+        return [track[position][1].get(key) == end.get(key) for key in ("name", "pid", "tid")]
+
+    return max(range(-1, -min(len(track), _MAX_NESTING) - 1, -1), key=likeness)
 
 
 def _number(file: TraceFile, fields: Event, key: str, place: str, default: Any = None) -> float:

@@ -1,4 +1,7 @@
-"""Darshan logs with extended tracing (DXT), read through the `darshan` package."""
+"""Reads Darshan logs with extended tracing (DXT), through the `darshan` package.
+
+DXT has a segment for each read and write, with times in seconds since the job's start.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,8 @@ import warnings
 import zlib
 from collections.abc import Iterator
 
-from pytest_hpcinvariants.bandwidth.traces.source import Row, TraceFile
+from pytest_hpcinvariants.bandwidth.traces.rows import Row, Rows
+from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
 from pytest_hpcinvariants.findings import InvariantWarning
 
 _MAGIC = 6567223
@@ -19,7 +23,11 @@ def recognises(file: TraceFile) -> bool:
     return file.content[8:16] in (_MAGIC.to_bytes(8, "little"), _MAGIC.to_bytes(8, "big"))
 
 
-def read(file: TraceFile) -> Iterator[Row]:
+def read(file: TraceFile) -> Rows:
+    return Rows.of(_segments(file))
+
+
+def _segments(file: TraceFile) -> Iterator[Row]:
     try:
         from darshan.backend import cffi_backend as darshan
     except ImportError:
@@ -40,7 +48,7 @@ def read(file: TraceFile) -> Iterator[Row]:
         for module in layers:
             if modules[module]["partial_flag"]:
                 message = f"{file.path}: Darshan ran out of memory, so {module} lacks transfers"
-                warnings.warn(message, InvariantWarning, stacklevel=4)
+                warnings.warn(message, InvariantWarning, stacklevel=5)
             layer = _LAYERS[module]
             # MPI-IO calls POSIX, so reading both would count each byte twice.
             only_by = None if module == layers[0] else "name"

@@ -16,7 +16,7 @@ from typing import Any
 
 from pytest_hpcinvariants.dates import is_day_first
 from pytest_hpcinvariants.phases.times import Moment, parse_time, require_in_order
-from pytest_hpcinvariants.text import decode
+from pytest_hpcinvariants.text import decode, describe_json_error
 from pytest_hpcinvariants.units import format_size
 
 _MAX_FILE_SIZE = 64 << 20
@@ -96,10 +96,8 @@ class Document:
         try:
             content = json.loads(decode(data))
         except json.JSONDecodeError as error:
-            line = error.doc.split("\n")[error.lineno - 1][max(error.colno - 40, 0) :][:60].strip()
-            raise ValueError(
-                f"{self.name} is truncated or not JSON: {error}, at {line!r}"
-            ) from None
+            where = f"line {error.lineno}, {describe_json_error(error)}"
+            raise ValueError(f"{self.name} is truncated or not JSON: {where}") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{self.name} is truncated or not JSON: {error}") from None
         if not isinstance(content, dict):

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from pytest_hpcinvariants import InvariantWarning
 from pytest_hpcinvariants.bandwidth import Ceiling, Recorder
 
 EPOCH = 1_700_000_000_000_000
@@ -82,3 +83,58 @@ def test_an_open_list_of_begin_and_end_events(read, rows):
 def test_a_wrong_file_gets_its_place_and_cause(text, message, read):
     with pytest.raises(ValueError, match=message):
         read(text)
+
+
+def half(phase, ts, name="put", **more):
+    return {"ph": phase, "cat": "net", "name": name, "pid": 1, "tid": 1, "ts": ts, **more}
+
+
+@pytest.mark.parametrize(("begin", "end"), ["be", "SF"])
+def test_asynchronous_pairs_are_matched_by_id_and_name_in_any_order(read, rows, begin, end):
+    text = profile(
+        half(end, 9e6, id="0x1", pid=2),
+        half(begin, 1e6, id="0x1", args={"bytes": 10, "direction": "up"}),
+        half(begin, 2e6, id="0x2", args={"direction": "down"}),
+        half(begin, 3e6, "lookup", id="0x2"),
+        half(end, 4e6, id="0x2", tid=7, args={"bytes": 20}),
+        half(end, 5e6, "lookup", id="0x2"),
+    )
+    assert rows(read(text)) == [(2, 4, 20), (1, 9, 10)]
+    assert rows(read(text, direction="down")) == [(2, 4, 20)]
+
+
+def test_a_local_id_belongs_to_its_process_and_a_missing_end_is_a_warning(read, rows):
+    begins = [half("b", 0, id2={"local": 1}, pid=pid, args={"bytes": pid}) for pid in (1, 2)]
+    with pytest.warns(InvariantWarning, match="left out 1 transfer with no end, from event 1"):
+        assert rows(read(profile(*begins, half("e", 1e6, id2={"local": 1})))) == [(0, 1, 1)]
+
+
+def test_the_hosts_call_is_not_a_second_copy(read):
+    host = [event(name, 0, 1, 512, "cuda_runtime") for name in ("hipMalloc", "hipMemcpy")]
+    text = profile(*host, event("Memcpy DtoH (Device -> Host)", 5, 9, 512))
+    assert len(read(text)) == len(read(text, name="memcpy")) == 1
+
+
+def collective(cat, name, ts, link, **args):
+    args = {"External id": link, **{key.replace("_", " "): value for key, value in args.items()}}
+    return {"ph": "X", "cat": cat, "name": name, "ts": ts, "dur": 10, "args": args}
+
+
+def test_nccl_kernels_are_read_once_with_the_size_of_their_elements(read):
+    reduce = {"Collective_name": "allreduce", "In_msg_nelems": 100, "dtype": "BFloat16"}
+    gather = {"Collective_name": "allgather", "In_msg_nelems": 100, "dtype": "Long"}
+    text = profile(
+        collective("cpu_op", "record_param_comms", 0, 1, **reduce),
+        collective("kernel", "ncclDevKernel_AllReduce_Sum_bf16_RING_LL", 20, 1, **reduce),
+        collective("cpu_op", "record_param_comms", 40, 2, **gather),
+        collective("kernel", "ncclKernel_AllGather_RING_LL_Sum_int8_t", 60, 2),
+        collective(
+            "kernel", "ncclDevKernel_SendRecv", 80, 3, **{**gather, "Collective_name": "recv"}
+        ),
+        event("Memcpy HtoD", 90, 1, 7),
+    )
+    assert read(text).nbytes.tolist() == [200, 800, 7]
+    assert read(text, name="nccl").start.tolist() == [20e-6, 60e-6]
+    assert read(text, direction=["allreduce", "recv"]).nbytes.tolist() == [200, 800]
+    with pytest.raises(ValueError, match="dtype 'Quad' is unknown"):
+        read(text.replace("Long", "Quad"))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pytest_hpcinvariants.bandwidth import Ceiling
+from pytest_hpcinvariants.bandwidth import Ceiling, read_trace
 
 LOG = "2, 500000, 0, 4096, 0\n10, 2000000, 1, 65536, 4096, 0x0000\n11, 1000, 2, 1048576, 0\n"
 
@@ -32,3 +32,26 @@ def test_the_millisecond_clock_raises_no_false_alarm(read):
 def test_other_logs_are_refused(text, file, message, read):
     with pytest.raises(ValueError, match=message):
         read(text, file)
+
+
+@pytest.mark.parametrize(
+    ("text", "file", "hints"),
+    [
+        (LOG, "a_lat.1.log", []),
+        (LOG, "a_clat.1.log", ["read the _lat log"]),
+        (LOG + LOG, "a_lat.log", ["--log_unix_epoch=1"]),
+    ],
+)
+def test_a_failure_names_what_the_log_may_have_hidden(read, text, file, hints):
+    failure = str(Ceiling(1).check(read(text, file)))
+    assert [
+        each for each in ("read the _lat log", "--log_unix_epoch=1") if each in failure
+    ] == hints
+
+
+def test_each_jobs_log_is_read_once(tmp_path):
+    for name, text in {"lat.1": LOG, "lat.2": LOG, "lat.3": "", "clat.1": LOG}.items():
+        (tmp_path / f"a_{name}.log").write_text(text)
+    assert len(read_trace(tmp_path / "a_lat.*.log")) == 4
+    with pytest.raises(ValueError, match="logs of the same I/Os"):
+        read_trace(tmp_path / "a_*lat.*.log")

@@ -2,6 +2,8 @@ import gzip
 
 import pytest
 
+from pytest_hpcinvariants.bandwidth.traces.table import blocks
+
 CLEAN = "start,end,bytes\n0.5,1.25,4096\n1200,1300.5,1048576\n"
 ROWS = [(0.5, 1.25, 4096), (1200, 1300.5, 1048576)]
 AS_SAVED = {
@@ -31,9 +33,24 @@ AS_SAVED = {
     "blank units row": CLEAN.replace("bytes\n", "bytes\n,,-\n"),
     "units in cells": "start,end,bytes\n500 ms,1.25 s,4 KiB\n20 min,1300.5,1MiB\n",
     "duration": "start,duration,bytes\n0.5,0.75,4096\n1200,100.5,1048576\n",
+    "total": CLEAN + "Total,,1052672\n\n",
+    "total with times": "name,start,end,bytes\nsum,.5,1.25,4096\nsum,1200,1300.5,1048576\n"
+    "Total,.5,1300.5,1052672",
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "rows with no size": "start,end,bytes,name\n0,1,,fft\n.5,1.25,4096,copy\n2,3,,fft\n"
+    "3,4,64,[CUDA memset]\n1200,1300.5,1048576,copy\n",
+    "dates with points": "start;end;bytes\n01.01.1970 00:00:00,5;01.01.1970 00:00:01,25;4096\n"
+    "1 Jan 1970 0:20;1970/01/01 12:21:40.5 AM;1048576\n",
     "time stamps": "start,end,bytes\n1970-01-01 00:00:00.5,1970-01-01T00:00:01.25Z,4096\n"
     "1970-01-01T01:20:00+01:00,1970-01-01T00:21:40.500+0000,1048576\n",
 }
+
+
+@pytest.fixture(autouse=True, params=["one block", "a block a line"])
+def block_size(request, monkeypatch):
+    """Each block is parsed by numpy or row by row, and where blocks end must not matter."""
+    if request.param == "a block a line":
+        monkeypatch.setattr(blocks, "_BLOCK_CHARACTERS", 0)
 
 
 @pytest.mark.parametrize("form", AS_SAVED)
@@ -80,7 +97,19 @@ def test_rows_are_selected_and_keep_their_lines(read):
         ("start;end;bytes\n0,5;1;5\n0.5;1;5", "line 3: start is '0.5': .*decimal mark is ','"),
         (CLEAN + "0,5,1,5,4096", "line 4: the row has 5 cells and the header 3"),
         (CLEAN + "0,1", "line 4: bytes is empty"),
-        (CLEAN + "Total,,1052672", "line 4: start is 'Total'"),
+        (CLEAN + "Total,,1052672\n0,1,2", "line 4: start is 'Total'"),
+        (CLEAN + "0,1,\n0,1,2", "line 4: bytes is empty"),
+        (CLEAN + "0,nan,1\n0,1,2", "line 4: end is 'nan'"),
+        ("start;end;bytes\n0,5;2;65,536\n0;1;2", "line 2: bytes is '65,536'"),
+        ("start,end,bytes\n1800000000000,1800000000020,5", "looks like ms since 1970.*time_unit="),
+        ("start,duration,bytes\n1.8e18,20,5", "looks like ns since 1970.*time_unit="),
+        ("start_us,end,bytes\n30,50,5", "start has a unit, but end has none"),
+        ("start,end,bytes\n30 ms,50,5", "start has a unit, but end has none"),
+        ("start,end (ms),bytes\n30,50,5", "end has a unit, but start has none"),
+        ("start,duration (ns),bytes\n30,50,5", "duration has a unit, but start has none"),
+        ("start,end,bytes\n46000.2500115741,46000.2500231481,5", "spreadsheet's day numbers"),
+        ("start,end,bytes\n3/4/2025 9:00,3/4/2025 9:01,5", "line 2: .*day or the month"),
+        ("start,end,bytes\n13/4/2025 9:00,4/14/2025 9:01,5", "line 2: .*other dates have the day"),
         (CLEAN + "\n0,NaN,1", "line 5: end is 'NaN'"),
         (CLEAN + "0,1e999,1", "line 4: end is inf"),
         (CLEAN + "2,1,1", "line 4: the end .* is before the start"),
@@ -94,3 +123,26 @@ def test_a_wrong_or_ambiguous_file_gets_its_line_and_cause(text, message, read):
     with pytest.raises(ValueError, match=message) as caught:
         read(text)
     assert "run.csv" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "seconds"),
+    [
+        ("start,end,bytes\n1800000000000,1800000000500,5", {"time_unit": "ms"}, 0.5),
+        ("start_ns,end_ns,bytes\n1800000000000000001,1800000000000000051,5", {}, 50e-9),
+        ("start (ms),duration,bytes\n30,50,5", {"time_unit": "us"}, 50e-6),
+        ("start,duration_ms,bytes\n1800000000,500,5", {}, 0.5),
+        ("start,end,bytes\n46000.25,46000.5,5", {"time_unit": "d"}, 21600),
+        ("start,end,bytes\n46000.123456789,46000.623456789,5", {}, 0.5),
+        ("start,end,bytes\n3/4/2025 9:00,13/4/2025 9:00,5", {}, 10 * 86400),
+        ("start,end,bytes\n4/3/25 9:00 AM,4/13/25 9:00 PM,5", {}, 10.5 * 86400),
+    ],
+)
+def test_a_unit_that_is_given_or_plain_is_used(read, text, options, seconds):
+    transfers = read(f"{text}\n{text.splitlines()[1]}", **options)
+    assert transfers.end - transfers.start == pytest.approx([seconds] * 2, rel=1e-6)
+
+
+def test_a_selection_sees_through_the_way_that_a_value_was_typed(read):
+    text = "start;end;bytes;rank;name\n" + "0,5;1;1;3,0; Zu\u0308rich, 1.2\n" * 3
+    assert len(read(text, rank=3, name="zürich, 1.2")) == 3

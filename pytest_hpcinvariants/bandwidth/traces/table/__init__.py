@@ -1,200 +1,183 @@
-"""CSV and its relatives, with columns found by name."""
+"""Reads CSV and its relatives, as programs write them and as people save them again.
+
+`header` finds the columns by name, `columns` settles their units, `blocks` splits the text into
+cells, and `cells` reads a number or a date in any of its spellings.
+"""
 
 from __future__ import annotations
 
-import csv
 import dataclasses
-import io
-import itertools
+import math
 import re
 from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
 
-from pytest_hpcinvariants.bandwidth.traces.source import COLUMNS, Row, TraceFile
-from pytest_hpcinvariants.bandwidth.traces.table.cells import decimal_mark, read_number, unit_size
+import numpy as np
+from numpy.typing import NDArray
 
-_DELIMITERS = ",;\t| "
-_HEADER_LINES = 100
-# "start (ms)", "Start [s]", "start_ns"
-_NAME_AND_UNIT = re.compile(r"(.*?)\s*[(\[]\s*(.+?)\s*[)\]]|(.*)[_ /]([^_ /]+)")
-_UNIT = re.compile(r"[num\u00b5\u03bc]?s|m?sec(ond)?s?|([kmgt]i?)?b|bytes", re.IGNORECASE)
-_OTHER_NAMES = {"nbytes": "bytes", "starttime": "start", "endtime": "end"}
+from pytest_hpcinvariants.bandwidth.labels import Labels
+from pytest_hpcinvariants.bandwidth.traces.rows import Rows
+from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
+from pytest_hpcinvariants.bandwidth.traces.table.blocks import Block, split_into_blocks
+from pytest_hpcinvariants.bandwidth.traces.table.cells import Spelling, decimal_mark, is_date
+from pytest_hpcinvariants.bandwidth.traces.table.columns import (
+    numeric_columns,
+    refuse_doubtful_units,
+    resolution_of,
+)
+from pytest_hpcinvariants.bandwidth.traces.table.header import find_header
+from pytest_hpcinvariants.dates import is_day_first
 
+_TOTAL = re.compile(
+    r"(grand )?(totals?|totale|totaal|sum|summe|gesamt\w*|somme|合计|合計|итого)\b:?", re.I
+)
+# Nsight Systems gives a fill a size, though it crosses no link.
+_NSIGHT_FILL = "[CUDA memset]"
+# Stands for an empty cell while numpy parses the sizes.
+_NO_SIZE = -math.pi
 
-@dataclasses.dataclass
-class _Header:
-    line: int
-    delimiter: str
-    cells: list[str]
-    #: The position of each column that we know, and the unit in its heading.
-    columns: dict[str, tuple[int, str | None]]
-
-    def missing(self) -> list[str]:
-        have = {*self.columns, *(["end"] if "duration" in self.columns else [])}
-        return [column for column in ("start", "end", "bytes") if column not in have]
+#: A block's line numbers, its three numeric columns, and then the texts to select by.
+_Parsed = list[NDArray[Any]]
 
 
 def recognises(file: TraceFile) -> bool:
     return True
 
 
-def read(file: TraceFile) -> Iterator[Row]:
-    header = _find_header(file)
-    _read_units_row(file, header)
-    use_duration = "end" not in header.columns or (
-        "duration" in file.columns and "end" not in file.columns
-    )
-    numeric = [
-        (column, header.columns[column][0], _column_unit(file, header, column), column == "bytes")
-        for column in ("start", "duration" if use_duration else "end", "bytes")
-    ]
-    mark = file.decimal or decimal_mark(
-        file,
-        header.delimiter,
-        (
-            (line, cells[at], size)
-            for line, cells in _records(file, header)
-            for _, at, _, size in numeric
-        ),
-    )
-    tags = [header.columns.get(column, (None,))[0] for column in ("direction", "rank", "name")]
-    for line, cells in _records(file, header):
-        values = []
-        for column, at, scale, is_size in numeric:
-            try:
-                values.append(read_number(cells[at], mark, scale, is_size))
-            except ValueError as error:
-                found = repr(cells[at][:60]) if cells[at] else "empty"
-                raise file.error(f"{column} is {found}: {error}", line) from None
-        start, end, nbytes = values
-        direction, rank, name = (None if at is None else cells[at] for at in tags)
-        yield Row(start, start + end if use_duration else end, nbytes, line, direction, rank, name)
+def read(file: TraceFile) -> Rows:
+    file.limit_lines()
+    return _TableReader(file).read()
 
 
-def _find_header(file: TraceFile) -> _Header:
-    """The first line that names the columns, under whichever delimiter makes it do so."""
-    best = None
-    for line, text in enumerate(
-        itertools.islice(io.StringIO(file.text[: 2**20]), _HEADER_LINES), 1
-    ):
-        for delimiter in _DELIMITERS:
-            reader = csv.reader(
-                [text[:65536].lstrip("# ")], delimiter=delimiter, skipinitialspace=True
-            )
-            cells = [cell.strip() for cell in next(reader, [])]
-            header = _Header(line, delimiter, cells, {})
-            twice = _match_columns(file, header)
-            if header.missing():
-                if best is None or _likeness(header) > _likeness(best):
-                    best = header
-            elif twice:
-                raise file.error(twice, line)
-            elif absent := [
-                name for key, name in file.columns.items() if key not in header.columns
-            ]:
-                raise file.error(f"the header has no column {absent[0]!r}", line)
-            else:
-                return header
-    if best is None or not file.text.strip():
-        raise file.error("it is empty")
-    missing = [file.columns.get(column, column) for column in best.missing()]
-    raise file.error(
-        f"no header names the column{'s' * (len(missing) > 1)} {', '.join(map(repr, missing))}; "
-        f"this line has {', '.join(map(repr, best.cells))[:200]}. Add a header, or say which "
-        f'column to use, as in columns={{"{best.missing()[0]}": "its name"}}',
-        best.line,
-    )
-
-
-def _read_units_row(file: TraceFile, header: _Header) -> None:
-    """Take a row such as "ms, ms, KiB" under the names as part of the header."""
-    for line, cells in itertools.islice(_records(file, header), 1):
-        units = {column: cells[at].strip("()[]- ") for column, (at, _) in header.columns.items()}
-        has_units = any(map(_UNIT.fullmatch, units.values())) or not any(units.values())
-        if has_units and not re.search(r"\d", "".join(cells)):
-            header.line = line
-            for column, (at, unit) in header.columns.items():
-                header.columns[column] = (at, units[column] or unit)
-
-
-def _likeness(header: _Header) -> tuple[int, bool]:
-    return len(header.columns), len(header.cells) >= 3 and header.delimiter != " "
-
-
-def _match_columns(file: TraceFile, header: _Header) -> str | None:
-    """Fill in `header.columns`, and describe a column that two headings could be."""
-    known = {**_OTHER_NAMES, **{column: column for column in COLUMNS}}
-    known = {name: column for name, column in known.items() if column not in file.columns}
-    known |= {_plain(name): column for column, name in file.columns.items()}
-    twice = None
-    for position, cell in enumerate(header.cells):
-        name, unit = _split_unit(cell)
-        column = known.get(_plain(cell)) or (known.get(_plain(name)) if unit else None)
-        if column in header.columns:
-            twice = (
-                f"{header.cells[header.columns[column][0]]!r} and {cell!r} could both be the "
-                f"{column} column: rename one, or choose with columns="
-            )
-        elif column:
-            header.columns[column] = (position, unit)
-    return twice
-
-
-def _split_unit(heading: str) -> tuple[str, str | None]:
-    match = _NAME_AND_UNIT.fullmatch(heading[:200])
-    if match and match[2]:
-        return match[1], match[2]
-    # After an underscore most words are no unit, as in "start_offset".
-    if match and _UNIT.fullmatch(match[4]):
-        return match[3], match[4]
-    return heading, None
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold())
-
-
-def _column_unit(file: TraceFile, header: _Header, column: str) -> float:
-    position, unit = header.columns[column]
-    given = None if column == "bytes" else file.time_unit
-    if unit is None:
-        return given or 1.0
-    try:
-        scale = unit_size(unit, column == "bytes")
-    except ValueError as error:
-        if given:
-            return given
-        raise file.error(
-            f"in the heading {header.cells[position]!r}, {error}", header.line
-        ) from None
-    if given not in (None, scale):
-        raise file.error(
-            f"time_unit contradicts the heading {header.cells[position]!r}", header.line
+class _TableReader:
+    def __init__(self, file: TraceFile) -> None:
+        self._file = file
+        self._header = header = find_header(file)
+        header.take_units_row(*self._first_record())
+        self._blocks = list(split_into_blocks(file, header))
+        first_row = self._first_record()[1]
+        self._columns = numeric_columns(file, header, first_row)
+        mark = file.options.decimal or decimal_mark(
+            file, header.delimiter, self._cells_with_marks()
         )
-    return scale
+        first_start = first_row[self._columns.start.position]
+        needs_order = is_date(first_start) and not first_start[:4].isdigit()
+        self._spelling = Spelling(mark, is_day_first(self._times()) if needs_order else None)
+        needed = {*file.options.selected_by, *(["name"] if _NSIGHT_FILL in file.text else [])}
+        self._fields = {key: at for key, (at, _) in header.columns.items() if key in needed}
+        # A row with nothing but times says nothing, so there an empty size is a lost one.
+        self._may_lack_size = len(list(filter(None, header.cells))) > 3
+
+    def read(self) -> Rows:
+        parts = [self._at_once(block) or self._row_by_row(block) for block in self._blocks]
+        parts = parts or [self._row_by_row(Block(self._file, self._header, 0, ""))]
+        lines, start, until, nbytes, *texts = map(np.concatenate, zip(*parts, strict=True))
+        columns = self._columns
+        refuse_doubtful_units(self._file, columns, start, until)
+        rows = Rows(
+            start,
+            start + until if columns.until.name == "duration" else until,
+            nbytes,
+            Labels.of_lines("", lines),
+            {
+                key: _stripped(Labels.of(each))
+                for key, each in zip(self._fields, texts, strict=True)
+            },
+            resolution=resolution_of(columns),
+            origin=Fraction(columns.origin),
+        )
+        if names := rows.fields.get("name"):
+            rows.only_by["name"] = np.array([n == _NSIGHT_FILL for n in names.names], bool)[
+                names.codes
+            ]
+        return rows
+
+    def _at_once(self, block: Block) -> _Parsed | None:
+        """None if the block has anything but plain numbers, of which each makes sense."""
+        if block is self._blocks[-1] and _TOTAL.search(block.text[-1000:]):
+            return None
+        numeric, size = self._columns.all(), self._columns.size
+        types: dict[int, Any] = dict.fromkeys(self._fields.values(), object)
+        types |= {each.position: np.longdouble if each.origin else float for each in numeric}
+        mark = self._spelling.mark
+        table = block.table(types, mark)
+        if table is None and self._may_lack_size:
+            table = block.table(types, mark, {size.position: lambda text: float(text or _NO_SIZE)})
+        if table is None:
+            return None
+        sizes = table[size.position]
+        sized = sizes != _NO_SIZE
+        values = [each.to_plain(table[each.position][sized]).astype(float) for each in numeric]
+        if not np.isfinite(values).all() or (size.scale == 1 and (sizes[sized] % 1).any()):
+            return None
+        texts = [table[at][sized] for at in self._fields.values()]
+        if mark == "," and any(
+            "," in each or "." in each for column in texts for each in set(column)
+        ):
+            return None  # Their points and commas have been swapped along with the numbers'.
+        return [np.flatnonzero(sized) + block.first_line, *values, *texts]
+
+    def _row_by_row(self, block: Block) -> _Parsed:
+        records = list(block.records())
+        while records and block is self._blocks[-1] and self._is_total(records[-1][1]):
+            records.pop()
+        size_at, width = self._columns.size.position, len(self._header.cells)
+        rows = [
+            (line, *self._numbers(line, cells), *(cells[at] for at in self._fields.values()))
+            for line, given in records
+            if (cells := self._padded(given))[size_at] not in ("", "-")
+            or not (self._may_lack_size and len(given) >= width)
+        ]
+        types = [np.intp, float, float, float, *[object] * len(self._fields)]
+        return [np.array([row[i] for row in rows], kind) for i, kind in enumerate(types)]
+
+    def _numbers(self, line: int, cells: list[str]) -> Iterator[float]:
+        for column in self._columns.all():
+            text = cells[column.position]
+            try:
+                yield column.read(text, self._spelling)
+            except ValueError as error:
+                found = repr(text[:60]) if text else "empty"
+                raise self._file.error(f"{column.name} is {found}: {error}", line) from None
+
+    def _is_total(self, cells: list[str]) -> bool:
+        """True for a row that is labelled a total, and is not a transfer called "sum"."""
+        label = next(filter(_TOTAL.match, cells), None)
+        if label is None:
+            return False
+        try:
+            list(self._numbers(0, self._padded(cells)))
+        except ValueError:
+            return True
+        is_plainly_total = label.lower().rstrip(":") in ("total", "totals", "grand total")
+        return is_plainly_total and self._blocks[-1].text.count(label) == 1
+
+    def _first_record(self) -> tuple[int, list[str]]:
+        blocks = split_into_blocks(self._file, self._header)
+        records = (record for block in blocks for record in block.records())
+        line, cells = next(records, (self._header.line, []))
+        return line, self._padded(cells)
+
+    def _cells_with_marks(self) -> Iterator[tuple[int, str, bool]]:
+        """The numeric cells that could show the decimal mark: (line, text, is it a size?)."""
+        numeric = self._columns.all()
+        whole = dict.fromkeys((each.position for each in numeric), float)
+        marks = "." if self._header.delimiter == "," and '"' not in self._file.text else ".,"
+        for block in self._blocks:
+            if any(mark in block.text for mark in marks) and block.table(whole, None) is None:
+                for line, cells in block.records():
+                    for each in numeric:
+                        yield line, self._padded(cells)[each.position], each is self._columns.size
+
+    def _times(self) -> Iterator[str]:
+        for block in self._blocks:
+            for _, cells in block.records():
+                yield from (self._padded(cells)[each.position] for each in self._columns.all()[:2])
+
+    def _padded(self, cells: list[str]) -> list[str]:
+        return cells + [""] * (len(self._header.cells) - len(cells))
 
 
-def _records(file: TraceFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the cells of each row of data, as many cells as the header has."""
-    lines = itertools.islice(io.StringIO(file.text), header.line, None)
-    reader = csv.reader(
-        (line.strip(" \n") + "\n" for line in lines),
-        delimiter=header.delimiter,
-        skipinitialspace=True,
-        strict=True,
-    )
-    width = len(header.cells)
-    line = header.line + 1
-    try:
-        for raw in reader:
-            cells = [cell.strip() for cell in raw]
-            if any(cells[width:]):
-                raise file.error(
-                    f"the row has {len(cells)} cells and the header {width}: "
-                    f"put quotes around a value that holds {header.delimiter!r}",
-                    line,
-                )
-            if any(cells) and cells != header.cells:
-                yield line, cells + [""] * (width - len(cells))
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        raise file.error(f"the row cannot be read; is a quote left open? ({error})", line) from None
+def _stripped(labels: Labels) -> Labels:
+    return dataclasses.replace(labels, names=[name.strip().strip('"') for name in labels.names])

@@ -1,12 +1,23 @@
-"""Numbers as people and spreadsheets write them in a table."""
+"""Reads one cell of a table: a number or a date, as people and spreadsheets write them.
+
+Whether "1,234" is a fraction, and whether 03/04/2025 is in March, is settled once for the whole
+file, as its `Spelling`.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
+import functools
 import re
 from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
 
 from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
+from pytest_hpcinvariants.dates import parse_date
 from pytest_hpcinvariants.units import parse_duration, parse_size
 
 _SPACES = " '\u2019\u00a0\u202f\u2009_"
@@ -25,7 +36,61 @@ _NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
-_TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d)?)(?:[.,](\d+))?\s*(Z|[-+][\d:]+)?")
+_SECONDS = re.compile(r"(?<=\d:\d\d):([0-5]\d(?:[.,]\d+)?)")
+_DATE = re.compile(r"\d[-/. ].*\d:\d\d|\d{8}T\d{4}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Spelling:
+    """A file's decimal mark, and whether its dates begin with the day if any shows that."""
+
+    mark: str
+    day_first: bool | None
+
+
+@dataclasses.dataclass
+class Column:
+    """A column of times or of sizes."""
+
+    name: str
+    position: int
+    #: The seconds or bytes in one unit, for a cell with none of its own.
+    scale: float
+    #: The same if the file or the user has said so, and None if it is only the default.
+    stated: float | None
+    #: Whole seconds to take off each time.
+    origin: int = 0
+
+    def to_plain(self, values: Any) -> Any:
+        """Seconds or bytes, from one number or an array of numbers in the column's unit."""
+        if self.origin:
+            values = values - np.longdouble(str(round(self.origin / Fraction(str(self.scale)))))
+        return _scaled(values, self.scale)
+
+    def read(self, text: str, spelling: Spelling) -> float:
+        """Seconds or bytes. A `ValueError` says what the cell should be."""
+        mark, is_size = spelling.mark, self.name == "bytes"
+        if _PLAIN[mark].fullmatch(text) or _SCIENTIFIC.fullmatch(text):
+            number, unit = text.replace(",", "."), ""
+        elif match := _NUMBER[mark].fullmatch(text.replace("\N{MINUS SIGN}", "-")):
+            sign, whole, fraction, exponent, unit = match.groups("")
+            number = f"{sign}0{''.join(filter(str.isdigit, whole))}.{fraction}{exponent}"
+        elif not is_size and is_date(text):
+            return _epoch_seconds(text, spelling.day_first) - self.origin
+        elif _NUMBER["," if mark == "." else "."].fullmatch(text):
+            raise ValueError(f"the file's decimal mark is {mark!r}, so write all numbers that way")
+        else:
+            expected = "bytes" if is_size else "seconds, or a date with its time of day"
+            raise ValueError(f"give a number of {expected}")
+        if unit:
+            return float(_scaled(float(number), unit_size(unit, is_size)) - self.origin)
+        value = float(self.to_plain(np.longdouble(number) if self.origin else float(number)))
+        could_be_groups = is_size and self.scale == 1 and value % 1
+        if could_be_groups and all(each.fullmatch(text) for each in _NUMBER.values()):
+            raise ValueError(
+                f"{mark!r} is the file's decimal mark, so drop the thousands separator"
+            )
+        return value
 
 
 def decimal_mark(file: TraceFile, delimiter: str, cells: Iterable[tuple[int, str, bool]]) -> str:
@@ -54,35 +119,19 @@ def decimal_mark(file: TraceFile, delimiter: str, cells: Iterable[tuple[int, str
     return usual
 
 
-def read_number(text: str, mark: str, scale: float, is_size: bool) -> float:
-    """Bytes or seconds. `scale` is the column's unit, for a cell with none of its own."""
-    if _PLAIN[mark].fullmatch(text) or _SCIENTIFIC.fullmatch(text):
-        value = _scaled(float(text.replace(",", ".")), scale)
-    elif match := _NUMBER[mark].fullmatch(text.replace("\N{MINUS SIGN}", "-")):
-        sign, whole, fraction, exponent, unit = (part or "" for part in match.groups())
-        digits = "".join(filter(str.isdigit, whole))
-        if unit:
-            scale = unit_size(unit, is_size)
-        value = _scaled(float(f"{sign}0{digits}.{fraction}{exponent}"), scale)
-    elif not is_size and (match := _TIMESTAMP.fullmatch(text)):
-        zone = re.sub(r"^([-+]\d\d):?(\d\d)?$", lambda m: f"{m[1]}:{m[2] or '00'}", match[3] or "Z")
-        moment = datetime.datetime.fromisoformat(match[1] + zone.replace("Z", "+00:00"))
-        return moment.timestamp() + float(f"0.{match[2] or 0}")
-    elif _NUMBER["," if mark == "." else "."].fullmatch(text):
-        raise ValueError(f"the file's decimal mark is {mark!r}, so write all numbers that way")
-    else:
-        raise ValueError(
-            f"give a number of {'bytes' if is_size else 'seconds, or an ISO 8601 time'}"
-        )
-    if (
-        is_size
-        and scale == 1
-        and value % 1
-        and _NUMBER[","].fullmatch(text)
-        and _NUMBER["."].fullmatch(text)
-    ):
-        raise ValueError(f"{mark!r} is the file's decimal mark, so drop the thousands separator")
-    return value
+def is_date(text: str) -> bool:
+    """True for a cell that is meant as a date with a time of day."""
+    return bool(_DATE.search(text[:80]))
+
+
+def own_unit(text: str) -> float | None:
+    """The seconds in the unit of a cell such as "500 ms", if it has one."""
+    matches = (each.fullmatch(text) for each in _NUMBER.values())
+    unit = next((match[5] for match in matches if match), "")
+    try:
+        return unit_size(unit, is_size=False) if unit else None
+    except ValueError:
+        return None  # Reading the cell will say so, with its line.
 
 
 def unit_size(unit: str, is_size: bool) -> float:
@@ -90,6 +139,24 @@ def unit_size(unit: str, is_size: bool) -> float:
     return (parse_size if is_size else parse_duration)(f"1 {unit}", "unit")
 
 
-def _scaled(value: float, scale: float) -> float:
+def _epoch_seconds(text: str, day_first: bool | None) -> float:
+    """A trace has many rows in a minute, so each minute is parsed once and the seconds added."""
+    seconds = _SECONDS.search(text)
+    if seconds is None:
+        return _parse_minute(text, day_first)
+    minute = text[: seconds.start()] + text[seconds.end() :]
+    return _parse_minute(minute, day_first) + float(seconds[1].replace(",", "."))
+
+
+@functools.lru_cache(4096)
+def _parse_minute(text: str, day_first: bool | None) -> float:
+    try:
+        date = parse_date(text, day_first)
+    except ValueError as error:
+        raise ValueError(f"{error}. Save the dates as in 2025-07-31 15:24:11") from None
+    return date.replace(tzinfo=date.tzinfo or datetime.timezone.utc).timestamp()
+
+
+def _scaled(value: Any, scale: float) -> Any:
     # 1e-3 is not exact, and dividing by 1000 gives the float that the file means.
     return value / round(1 / scale) if scale < 1 else value * scale

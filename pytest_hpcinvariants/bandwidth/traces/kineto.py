@@ -1,0 +1,70 @@
+"""What PyTorch's profiler, Kineto, means by the events of its Chrome traces.
+
+It logs a copy or a collective twice: as the host's call, which only queues the work, and as the
+work on the device. Only the second is a transfer. NCCL's size is a count of elements.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+Event = dict[str, Any]
+
+ELEMENTS = "In msg nelems"
+_COPY_DIRECTION = re.compile(r"\b[HDAP]to[HDAP]\b")
+_HOST_CALL = re.compile(r"(cuda|hip|xpu|privateuse1)_(runtime|driver)")
+_NCCL_KERNEL = re.compile(r"[nr]ccl\w*Kernel")
+_ITEM_SIZES = {
+    **dict.fromkeys(["byte", "char", "bool", "uint8", "int8"], 1),
+    **dict.fromkeys(["short", "half", "bfloat16", "float16", "int16", "uint16"], 2),
+    **dict.fromkeys(["int", "float", "complexhalf", "float32", "int32", "uint32"], 4),
+    **dict.fromkeys(["long", "double", "complexfloat", "float64", "int64", "uint64"], 8),
+    "complexdouble": 16,
+}
+
+
+def is_host_call(event: Event) -> bool:
+    """True for `hipMemcpyAsync`, `hipMalloc` and the like, to which ROCm's profiles give bytes."""
+    category = str(event.get("cat")).lower()
+    is_older_form = category == "runtime" and str(event.get("name")).startswith(("hip", "cuda"))
+    return is_older_form or bool(_HOST_CALL.fullmatch(category))
+
+
+def is_nccl_kernel(event: Event) -> bool:
+    """True for a collective or a message of NCCL or RCCL as it ran on the device."""
+    if str(event.get("cat")).lower() != "kernel":
+        return False
+    return ELEMENTS in event["args"] or bool(_NCCL_KERNEL.search(str(event.get("name"))))
+
+
+def copy_sizes_to_kernels(events: Iterable[Event]) -> None:
+    """Older profiles give a collective's size only on the host's call, tied to it by an id."""
+    calls, kernels = {}, []
+    for event in events:
+        if is_nccl_kernel(event):
+            kernels.append(event)
+        elif ELEMENTS in event["args"] and "External id" in event["args"]:
+            calls[str(event["args"]["External id"])] = event["args"]
+    for kernel in kernels:
+        kernel["args"] = {**calls.get(str(kernel["args"].get("External id")), {}), **kernel["args"]}
+
+
+def item_size(dtype: object) -> int | None:
+    """The bytes of one element of a PyTorch type, such as "BFloat16"."""
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    return 1 if name.startswith(("float8", "float4")) else _ITEM_SIZES.get(name)
+
+
+def direction(event: Event) -> str | None:
+    """A copy's "HtoD" or "DtoH", or a collective's name."""
+    copy = _COPY_DIRECTION.search(str(event.get("name")))
+    return copy[0] if copy else event["args"].get("Collective name")
+
+
+def only_by(event: Event) -> str | None:
+    """A fill has a size but crosses no link, and a receive repeats another rank's send."""
+    if "memset" in str(event.get("cat")).lower():
+        return "name"
+    return "direction" if event["args"].get("Collective name") == "recv" else None
