@@ -29,7 +29,9 @@ class Plate:
 
     def __init__(self, comm, whole):
         self.comm = comm
-        self.field = np.pad(np.array_split(whole, comm.size)[comm.rank], 1)
+        start, stop = (len(whole) * rank // comm.size for rank in (comm.rank, comm.rank + 1))
+        self.rows = slice(start, stop)
+        self.field = np.pad(whole[self.rows], 1)
         self.above = comm.rank - 1 if comm.rank > 0 else MPI.PROC_NULL
         self.below = comm.rank + 1 if comm.rank < comm.size - 1 else MPI.PROC_NULL
 

@@ -34,9 +34,12 @@ def test_any_number_of_ranks_gives_the_serial_answer(plate, start):
 
 def test_the_answer_is_the_one_we_stored(plate, buffers):
     plate.run(steps=20)
-    whole = plate.gather()
-    buffers.assert_same_on_all_ranks(whole)
-    buffers.assert_stored(whole, "after_20_steps", shared=True, rtol=1e-12)
+    buffers.assert_stored(plate.interior, "after_20_steps", part=plate.rows, rtol=1e-12)
+
+
+def test_every_rank_gathers_the_same_plate(plate, buffers):
+    plate.run(steps=20)
+    buffers.assert_same_on_all_ranks(plate.gather())
 
 
 def test_the_exchange_touches_only_the_halo_rows(plate, buffers):

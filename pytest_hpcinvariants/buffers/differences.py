@@ -45,6 +45,9 @@ class Differences:
     Given the `tolerance` that they failed, it also finds the worst of them.
     """
 
+    #: Whether items that follow each other are shown as one range.
+    _joins_neighbours = True
+
     def __init__(self, shape: tuple[int, ...], tolerance: Tolerance | None = None) -> None:
         self.count = 0
         self._shape = shape
@@ -108,12 +111,18 @@ class Differences:
     def _add_ranges(
         self, origin: int, mask: Array, sides: Sequence[Array], label: Label | None
     ) -> None:
-        edges = np.flatnonzero(np.diff(mask.ravel(), prepend=False, append=False)).reshape(-1, 2)
-        continued = origin + edges[0, 0] == self._last_stop
+        if self._joins_neighbours:
+            edges = np.flatnonzero(np.diff(mask.ravel(), prepend=False, append=False)).reshape(
+                -1, 2
+            )
+        else:
+            edges = np.flatnonzero(mask)[:, None] + [0, 1]
+        continued = self._joins_neighbours and origin + edges[0, 0] == self._last_stop
         self._range_count += len(edges) - int(continued)
         self._last_stop = origin + edges[-1, 1]
         for start, stop in edges[: MAX_RANGES + 1].tolist():
-            if not self._ranges or self._ranges[-1].stop != origin + start:
+            follows = self._ranges and self._ranges[-1].stop == origin + start
+            if not (follows and self._joins_neighbours):
                 if len(self._ranges) == MAX_RANGES:
                     return
                 self._ranges.append(self._new_range(origin + start, label))

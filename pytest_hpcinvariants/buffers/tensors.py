@@ -31,7 +31,8 @@ def is_array(thing: Any) -> bool:
     """True if it offers its memory, by the buffer protocol, DLPack or CUDA's interface."""
     if hasattr(type(thing), "__dlpack__") or hasattr(thing, "__cuda_array_interface__"):
         return True
-    if is_owned_by_mpi(thing):  # It may be freed, and then must not be touched.
+    # MPI's memory may be freed, and then must not be touched. JAX's random keys offer nothing.
+    if is_owned_by_mpi(thing) or _is_instance(thing, "jax", "Array"):
         return True
     try:
         memoryview(thing).release()
@@ -53,12 +54,16 @@ def read_array(buffer: Any) -> Array:
 
 
 def _on_the_host(buffer: Any) -> Any:
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if torch is not None and isinstance(buffer, torch.Tensor):
-        return _from_torch(torch, buffer)
-    if jax is not None and isinstance(buffer, jax.Array):
-        return _from_jax(jax, buffer)
+    if _is_instance(buffer, "torch", "Tensor"):
+        return _from_torch(sys.modules["torch"], buffer)
+    if _is_instance(buffer, "jax", "Array"):
+        return _from_jax(sys.modules["jax"], buffer)
     return _from_gpu(buffer) if is_on_gpu(buffer) else buffer
+
+
+def _is_instance(thing: Any, module: str, cls: str) -> bool:
+    """Without an import: if nobody has imported the library, this is none of its objects."""
+    return isinstance(thing, getattr(sys.modules.get(module), cls, ()))
 
 
 def _from_torch(torch: Any, tensor: Any) -> Any:

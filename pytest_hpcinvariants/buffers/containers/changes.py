@@ -143,6 +143,8 @@ def _compare_sparse(old: Sparse, new: Sparse, tolerance: Tolerance | None) -> Di
 class _SparseDifferences(Differences):
     """Differences in a list of entries, which are named by their places in the matrix."""
 
+    _joins_neighbours = False
+
     def __init__(
         self, shape: tuple[int, ...], positions: Array, tolerance: Tolerance | None
     ) -> None:
@@ -154,6 +156,5 @@ class _SparseDifferences(Differences):
         return f"{self.count:,} of {plural(math.prod(self._shape), 'nonzero item')}"
 
     def _span(self, start: int, stop: int) -> str:
-        ends = dict.fromkeys(self._positions[[start, stop - 1]].tolist())
-        places = (np.unravel_index(flat, self._matrix_shape) for flat in ends)
-        return " to ".join(f"[{', '.join(map(str, place))}]" for place in places)
+        place = np.unravel_index(self._positions[start], self._matrix_shape)
+        return f"[{', '.join(map(str, place))}]"

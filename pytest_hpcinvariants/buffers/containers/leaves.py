@@ -83,7 +83,7 @@ def single_array(leaves: Leaves) -> Array | None:
 
 def as_value(thing: Any) -> Value | None:
     """The leaf for something that is compared by value, or None if it is no such thing."""
-    thing = _without_numpy(thing)
+    thing = _as_built_in(thing)
     text = spell(thing)
     if text is None:
         return None
@@ -96,9 +96,9 @@ def spell(thing: Any) -> str | None:
 
     Stored files hold these texts, so they are a format.
     """
-    thing = _without_numpy(thing)
+    thing = _as_built_in(thing)
     if isinstance(thing, enum.Enum):
-        return f"{type(thing).__name__}.{thing.name}"
+        return f"{type(thing).__name__}.{thing.name or thing.value}"
     if isinstance(thing, str | pathlib.PurePath):
         return json.dumps(str(thing), ensure_ascii=False)
     if isinstance(thing, np.generic):
@@ -113,6 +113,10 @@ def spell(thing: Any) -> str | None:
     return None
 
 
-def _without_numpy(thing: Any) -> Any:
-    is_plain = isinstance(thing, np.generic) and thing.dtype.kind not in "mM"
-    return thing.item() if is_plain else thing
+def _as_built_in(thing: Any) -> Any:
+    """Numpy's scalars, and subclasses of numbers, whose repr may be anything, as Python's own."""
+    if isinstance(thing, np.generic):
+        return thing if thing.dtype.kind in "mM" else thing.item()
+    if isinstance(thing, bool | enum.Enum):
+        return thing
+    return next((kind(thing) for kind in (int, float, complex) if isinstance(thing, kind)), thing)

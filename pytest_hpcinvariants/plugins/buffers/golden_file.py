@@ -56,13 +56,14 @@ class GoldenFile:
         is_own = is_marked(item) and not shared
         stem = golden_stem(item.path, test, name, place if is_own else None)
         self._path = Path(f"{stem}{result.suffix}")
-        # Ranks that share a golden file must not share the file of a failure.
-        own_name = golden_stem(item.path, test, name, place).name + result.suffix
-        self._failure = item.path.parent / FAILURES_FOLDER / stem.parent.name / own_name
         is_one_of_many = world and world.size > 1 and isinstance(result, WholeResult)
-        self._author = (
-            f"{item.name} on rank {world.rank}" if world and is_one_of_many else item.name
-        )
+        self._author = item.name + (f" on rank {world.rank}" if world and is_one_of_many else "")
+        # Ranks that share a golden file must not share the file of a failure.
+        failure = golden_stem(item.path, test, name, place).name
+        if isinstance(result, DistributedResult):
+            failure = failure.removesuffix("-rank0")
+        failures = item.path.parent / FAILURES_FOLDER / stem.parent.name
+        self._failure = failures / f"{failure}{result.suffix}"
 
     def check(self) -> Report:
         comparison = self._result.compare(self._path)

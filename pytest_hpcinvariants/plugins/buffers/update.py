@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from pytest_hpcinvariants.buffers.stored.updates import Proposal, Update, install
-from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.findings import Finding, is_ignored
 from pytest_hpcinvariants.plugins.buffers.file_names import CANDIDATES_FOLDER, module_of, shown
 from pytest_hpcinvariants.plugins.buffers.keys import PROPOSALS
 from pytest_hpcinvariants.plugins.buffers.whole_run import WholeRun
@@ -68,7 +68,7 @@ class UpdateAtEnd(WholeRun):
                 self._share(Path(proposal.contents).parent.parent)
             if dispute := self._update.add(proposal, test):
                 disputes.setdefault(proposal.file, Finding("stored-mismatch", dispute))
-        if disputes and report.passed:
+        if disputes and report.passed and not is_ignored("stored-mismatch"):
             report.longrepr = "\n\n".join(map(str, disputes.values()))
             report.outcome = "skipped" if hasattr(report, "wasxfail") else "failed"
             payload.findings += disputes.values()
