@@ -9,8 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from pytest_hpcinvariants.mpi import keeper, wire
-from pytest_hpcinvariants.mpi.placement import Placement
+from pytest_hpcinvariants.mpi import channel as wire
+from pytest_hpcinvariants.mpi.launch.placement import Placement
+from pytest_hpcinvariants.mpi.supervisor import parent as keeper
 
 REAL = """
 import ctypes, pytest

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from pytest_hpcinvariants.mpi import launcher
+from pytest_hpcinvariants.mpi.launch import vendors as launcher
 
 TESTS = """
 import pytest

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hpcinvariants.mpi.launcher import PERMISSIONS, find_installation
+from pytest_hpcinvariants.mpi.launch.vendors import PERMISSIONS, find_installation
 
 pytest_plugins = ["pytester"]
 

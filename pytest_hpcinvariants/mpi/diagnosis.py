@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.mpi.channel import Message
 from pytest_hpcinvariants.mpi.stacks import format_stack, last_words
-from pytest_hpcinvariants.mpi.wire import Message
 from pytest_hpcinvariants.units import format_size
 from pytest_hpcinvariants.wording import format_ranks, plural
 

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 
-from pytest_hpcinvariants.mpi.wire import NONCE_BYTES, PROOF_BYTES, Connection, proof
+from pytest_hpcinvariants.mpi.channel import NONCE_BYTES, PROOF_BYTES, Connection, proof
 
 _SPARE_HANDSHAKES = 64
 _MAX_FOLDER_BYTES = 70  # a socket's whole path may have about 100

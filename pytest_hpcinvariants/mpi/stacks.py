@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from pytest_hpcinvariants.frames import format_location, is_runner_file
-from pytest_hpcinvariants.mpi.traces import ENDING, FATAL
+from pytest_hpcinvariants.mpi.supervisor.rank_files import ENDING, FATAL
 
 _FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
 _THREAD = re.compile(r"(Current thread|Thread|Stack) .*\(most recent call first\):")

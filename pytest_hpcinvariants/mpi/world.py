@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.mpi.wire import Message
+from pytest_hpcinvariants.mpi.channel import Message
 
 _MAX_STRAYS = 1000
 _EAGER_BYTES = 1024

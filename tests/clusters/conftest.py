@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from pytest_hpcinvariants.mpi.launcher import find_installation
+from pytest_hpcinvariants.mpi.launch.vendors import find_installation
 
 
 def ip(*arguments):

@@ -2,10 +2,10 @@ import faulthandler
 
 import pytest
 
-from pytest_hpcinvariants.mpi.attempt import Attempt, Record
 from pytest_hpcinvariants.mpi.diagnosis import describe_deaths, describe_positions
 from pytest_hpcinvariants.mpi.stacks import format_stack
-from pytest_hpcinvariants.plugins.mpi.verdict import Verdict
+from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt, Record
+from pytest_hpcinvariants.plugins.mpi.controller.merging import Verdict
 
 
 def test_a_stack_shows_source_lines_of_files_with_any_name(tmp_path):

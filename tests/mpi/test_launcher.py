@@ -1,7 +1,7 @@
 import os
 import sys
 
-from pytest_hpcinvariants.mpi import launcher
+from pytest_hpcinvariants.mpi.launch import vendors as launcher
 
 
 def test_the_probe_finds_the_librarys_launcher_behind_another_on_path(tmp_path):

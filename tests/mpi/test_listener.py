@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from pytest_hpcinvariants.mpi import wire
+from pytest_hpcinvariants.mpi import channel as wire
 from pytest_hpcinvariants.mpi.listener import Listener
 
 

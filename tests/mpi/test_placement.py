@@ -1,7 +1,7 @@
 import pytest
 
-from pytest_hpcinvariants.mpi import gpus
-from pytest_hpcinvariants.mpi.placement import placement
+from pytest_hpcinvariants.mpi.launch import gpus
+from pytest_hpcinvariants.mpi.launch.placement import placement
 
 STEP = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "1"}
 

@@ -12,9 +12,9 @@ from collections.abc import Generator, Sequence
 
 import pytest
 
-from pytest_hpcinvariants.mpi.placement import RANK_VARIABLE
+from pytest_hpcinvariants.mpi.launch.placement import RANK_VARIABLE
 from pytest_hpcinvariants.plugins.mpi import compat, fixtures, marker, parameters, settings
-from pytest_hpcinvariants.plugins.mpi.catalogue import COLLECTED, DESELECTED
+from pytest_hpcinvariants.plugins.mpi.test_ids import COLLECTED, DESELECTED
 from pytest_hpcinvariants.plugins.options import misuse, refuse_late_marker
 from pytest_hpcinvariants.plugins.ranks import WORLD
 
@@ -34,7 +34,7 @@ def pytest_load_initial_conftests(
 ) -> Generator[None, None, None]:
     # Removed, so that a pytest which a test starts is not taken for this rank.
     if descriptors := os.environ.pop(RANK_VARIABLE, None):
-        from pytest_hpcinvariants.plugins.mpi.pool_rank import PoolRank
+        from pytest_hpcinvariants.plugins.mpi.rank.plugin import PoolRank
 
         early_config.pluginmanager.register(PoolRank(early_config, descriptors), _ROLE)
     yield
@@ -47,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
     compat.register_markers(config)
     is_free = not config.pluginmanager.has_plugin(_ROLE) and not hasattr(config, "workerinput")
     if settings.read(config).in_place and is_free:
-        from pytest_hpcinvariants.plugins.mpi.in_place import InPlace
+        from pytest_hpcinvariants.plugins.mpi.in_place.plugin import InPlace
 
         config.pluginmanager.register(InPlace(config), _ROLE)
 
@@ -88,8 +88,8 @@ def pytest_deselected(items: Sequence[pytest.Item]) -> None:
 def pytest_collection_finish(session: pytest.Session) -> None:
     plugins = session.config.pluginmanager
     if not plugins.has_plugin(_ROLE) and any(map(marker.is_marked, session.items)):
-        from pytest_hpcinvariants.plugins.mpi.controller import Controller
-        from pytest_hpcinvariants.plugins.mpi.pools import LaunchedPools
+        from pytest_hpcinvariants.plugins.mpi.controller.plugin import Controller
+        from pytest_hpcinvariants.plugins.mpi.controller.pools import LaunchedPools
 
         plugins.register(Controller(session, LaunchedPools(session)), _ROLE)
 
@@ -113,6 +113,6 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_hpc_launch_command(config: pytest.Config, n: int, argv: list[str]) -> list[str]:
-    from pytest_hpcinvariants.plugins.mpi.launching import site_of
+    from pytest_hpcinvariants.plugins.mpi.controller.launching import site_of
 
     return site_of(config).default_command(n, argv)

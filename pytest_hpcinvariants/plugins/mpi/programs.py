@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hpcinvariants.mpi.launcher import LaunchError, resolve_program
-from pytest_hpcinvariants.mpi.placement import without_placement
-from pytest_hpcinvariants.mpi.pool import NotEnoughResources
-from pytest_hpcinvariants.mpi.program import CompletedProgram, ProgramError, run_program
+from pytest_hpcinvariants.mpi.launch.placement import without_placement
+from pytest_hpcinvariants.mpi.launch.program import CompletedProgram, ProgramError, run_program
+from pytest_hpcinvariants.mpi.launch.vendors import LaunchError, resolve_program
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.mpi import marker, settings
-from pytest_hpcinvariants.plugins.mpi.launching import site_of
+from pytest_hpcinvariants.plugins.mpi.controller.launching import site_of
+from pytest_hpcinvariants.plugins.mpi.controller.pool import NotEnoughResources
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.plugins.ranks import WORLD
 from pytest_hpcinvariants.units import Quantity

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_hpcinvariants.mpi.attempt import Attempt
+    from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt
 
 
 def pack_warning(warning: warnings.WarningMessage) -> list[str | int]:

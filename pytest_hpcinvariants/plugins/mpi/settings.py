@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hpcinvariants.mpi.placement import placement
+from pytest_hpcinvariants.mpi.launch.placement import placement
 from pytest_hpcinvariants.plugins.options import add_option, get_option
 from pytest_hpcinvariants.units import parse_duration
 

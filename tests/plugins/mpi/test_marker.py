@@ -197,7 +197,7 @@ def test_under_a_scheduler_no_idle_pool_holds_slots(make_project, environ, start
 
 def test_the_number_of_idle_pools_is_capped(run, pytester):
     pytester.makeconftest("""
-        from pytest_hpcinvariants.plugins.mpi import pools
+        from pytest_hpcinvariants.plugins.mpi.controller import pools
         pools.MAX_POOLS = 2
     """)
     result = run("""

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hpcinvariants.mpi import gpus, launcher, placement
-from pytest_hpcinvariants.mpi.job import Job, Launch
-from pytest_hpcinvariants.mpi.launcher import Installation, LaunchError
-from pytest_hpcinvariants.mpi.pool import NotEnoughResources
-from pytest_hpcinvariants.mpi.wire import Message
+from pytest_hpcinvariants.mpi.channel import Message
+from pytest_hpcinvariants.mpi.launch import gpus, placement
+from pytest_hpcinvariants.mpi.launch import vendors as launcher
+from pytest_hpcinvariants.mpi.launch.job import Job, Launch
+from pytest_hpcinvariants.mpi.launch.vendors import Installation, LaunchError
 from pytest_hpcinvariants.plugins.mpi import settings
+from pytest_hpcinvariants.plugins.mpi.controller.pool import NotEnoughResources
 from pytest_hpcinvariants.plugins.mpi.marker import Spec
 
 _SITE = pytest.StashKey["Site"]()

@@ -18,10 +18,10 @@ import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from pytest_hpcinvariants.mpi.launcher import LaunchError, resolve_program
+from pytest_hpcinvariants.mpi.channel import SECRET_VARIABLE, Connection, Message, encode
+from pytest_hpcinvariants.mpi.launch.vendors import LaunchError, resolve_program
 from pytest_hpcinvariants.mpi.listener import Listener
-from pytest_hpcinvariants.mpi.traces import read_text
-from pytest_hpcinvariants.mpi.wire import SECRET_VARIABLE, Connection, Message, encode
+from pytest_hpcinvariants.mpi.supervisor.rank_files import read_text
 
 _KEEPER = Path(__file__).with_name("keeper.py")
 _LAUNCHER_POLL_SECONDS = 0.1

@@ -14,10 +14,10 @@ from typing import IO
 
 import pytest
 
-from pytest_hpcinvariants.mpi.placement import placement
+from pytest_hpcinvariants.mpi.launch.placement import placement
 from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.mpi import compat, marker
-from pytest_hpcinvariants.plugins.mpi.catalogue import COLLECTED
+from pytest_hpcinvariants.plugins.mpi.test_ids import COLLECTED
 
 
 class InPlace:
@@ -55,7 +55,7 @@ class InPlace:
             if not self._is_used:
                 self._release_output()
         if self._is_used and not self._config.getoption("collectonly"):
-            from pytest_hpcinvariants.plugins.mpi import adoption
+            from pytest_hpcinvariants.plugins.mpi.in_place import adoption
 
             if self._is_debugging:
                 adoption.run_unmerged(session)

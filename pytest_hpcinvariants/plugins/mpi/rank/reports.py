@@ -9,8 +9,8 @@ import traceback
 
 import pytest
 
-from pytest_hpcinvariants.mpi import traces
-from pytest_hpcinvariants.mpi.wire import Connection, Message
+from pytest_hpcinvariants.mpi.channel import Connection, Message
+from pytest_hpcinvariants.mpi.supervisor import rank_files as traces
 from pytest_hpcinvariants.plugins.payload import ATTRIBUTE
 
 _STANDARD_ATTRIBUTES = {

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_hpcinvariants.mpi.launcher import LaunchError, NoMpiError
-from pytest_hpcinvariants.mpi.pool import NotEnoughResources, Pool
+from pytest_hpcinvariants.mpi.launch.vendors import LaunchError, NoMpiError
 from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.mpi import compat, marker
-from pytest_hpcinvariants.plugins.mpi.catalogue import DESELECTED, key_of
+from pytest_hpcinvariants.plugins.mpi.controller.merging import Verdict, new_report
+from pytest_hpcinvariants.plugins.mpi.controller.pool import NotEnoughResources, Pool
+from pytest_hpcinvariants.plugins.mpi.controller.pools import Pools, Problem
+from pytest_hpcinvariants.plugins.mpi.controller.rendering import Explanation
 from pytest_hpcinvariants.plugins.mpi.parameters import shuffled_keys
-from pytest_hpcinvariants.plugins.mpi.pools import Pools, Problem
 from pytest_hpcinvariants.plugins.mpi.rank_warnings import replay_warnings
-from pytest_hpcinvariants.plugins.mpi.rendering import Explanation
-from pytest_hpcinvariants.plugins.mpi.verdict import Verdict, new_report
+from pytest_hpcinvariants.plugins.mpi.test_ids import DESELECTED, key_of
 from pytest_hpcinvariants.wording import format_ranks
 
 _MAX_NAMED = 10

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal
 
-from pytest_hpcinvariants.mpi.wire import Message
+from pytest_hpcinvariants.mpi.channel import Message
 
 
 @dataclasses.dataclass

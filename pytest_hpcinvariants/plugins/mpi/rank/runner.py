@@ -16,17 +16,17 @@ from typing import IO, Any, NoReturn, cast
 import pytest
 
 from pytest_hpcinvariants.findings import InvariantError
+from pytest_hpcinvariants.mpi.channel import Connection, Message
 from pytest_hpcinvariants.mpi.diagnosis import shows_abort
-from pytest_hpcinvariants.mpi.last_words import LastWords
-from pytest_hpcinvariants.mpi.traces import Traces, read_text, size_of
-from pytest_hpcinvariants.mpi.wire import Connection, Message
+from pytest_hpcinvariants.mpi.supervisor.crash_reporter import LastWords
+from pytest_hpcinvariants.mpi.supervisor.rank_files import Traces, read_text, size_of
 from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.mpi import compat, marker, parameters
-from pytest_hpcinvariants.plugins.mpi.briefing import DEBUGGER_ADVICE, SIGNPOST
-from pytest_hpcinvariants.plugins.mpi.catalogue import catalogue, key_of
+from pytest_hpcinvariants.plugins.mpi.controller.rank_setup import DEBUGGER_ADVICE, SIGNPOST
 from pytest_hpcinvariants.plugins.mpi.fixtures import SHARED_FOLDER
-from pytest_hpcinvariants.plugins.mpi.rank_reports import Reporter
+from pytest_hpcinvariants.plugins.mpi.rank.reports import Reporter
 from pytest_hpcinvariants.plugins.mpi.rank_warnings import pack_warning
+from pytest_hpcinvariants.plugins.mpi.test_ids import catalogue, key_of
 from pytest_hpcinvariants.plugins.ranks import LEFT_COLLECTIVE, LEFT_TRAFFIC, WORLD, World
 
 _ABORT_SECONDS = 10.0
@@ -160,7 +160,7 @@ class Rank:
         try:
             if "hypothesis" not in sys.modules:
                 return (yield)
-            from pytest_hpcinvariants.plugins.mpi.lockstep import in_lockstep
+            from pytest_hpcinvariants.plugins.mpi.rank.lockstep import in_lockstep
 
             with in_lockstep(item, self._world.comm, self._post.seed):
                 return (yield)

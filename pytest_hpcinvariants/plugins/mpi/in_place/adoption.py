@@ -14,23 +14,23 @@ import pytest
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
-from pytest_hpcinvariants.mpi import keeper
-from pytest_hpcinvariants.mpi.bystander import Bystander
-from pytest_hpcinvariants.mpi.job import Job
-from pytest_hpcinvariants.mpi.last_words import LastWords
+from pytest_hpcinvariants.mpi.launch.job import Job
+from pytest_hpcinvariants.mpi.launch.placement import Placement, placement
 from pytest_hpcinvariants.mpi.listener import Listener
-from pytest_hpcinvariants.mpi.placement import Placement, placement
-from pytest_hpcinvariants.mpi.traces import Traces
+from pytest_hpcinvariants.mpi.supervisor import parent as keeper
+from pytest_hpcinvariants.mpi.supervisor.child import Bystander
+from pytest_hpcinvariants.mpi.supervisor.crash_reporter import LastWords
+from pytest_hpcinvariants.mpi.supervisor.rank_files import Traces
 from pytest_hpcinvariants.mpi.world import wait_for
 from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.mpi import compat, settings
-from pytest_hpcinvariants.plugins.mpi.adopted_pool import WAIT_SECONDS, AdoptedPool, misfit
-from pytest_hpcinvariants.plugins.mpi.briefing import make_pool_folder, run_seed
-from pytest_hpcinvariants.plugins.mpi.controller import Controller
+from pytest_hpcinvariants.plugins.mpi.controller.live_output import wants_live_output
+from pytest_hpcinvariants.plugins.mpi.controller.plugin import Controller
+from pytest_hpcinvariants.plugins.mpi.controller.rank_setup import make_pool_folder, run_seed
 from pytest_hpcinvariants.plugins.mpi.fixtures import SHARED_FOLDER
-from pytest_hpcinvariants.plugins.mpi.forked_controller import leave_mpi
-from pytest_hpcinvariants.plugins.mpi.live_output import wants_live_output
-from pytest_hpcinvariants.plugins.mpi.rank import Post, Rank, import_error
+from pytest_hpcinvariants.plugins.mpi.in_place.pools import WAIT_SECONDS, AdoptedPool, misfit
+from pytest_hpcinvariants.plugins.mpi.in_place.without_mpi import leave_mpi
+from pytest_hpcinvariants.plugins.mpi.rank.runner import Post, Rank, import_error
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.plugins.ranks import WORLD, World
 from pytest_hpcinvariants.units import format_duration

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from pytest_hpcinvariants.mpi.attempt import Attempt, Record
+from pytest_hpcinvariants.mpi.channel import Message
 from pytest_hpcinvariants.mpi.diagnosis import (
     describe_deaths,
     describe_exit,
@@ -15,9 +15,9 @@ from pytest_hpcinvariants.mpi.diagnosis import (
     died_by_itself,
     quote_output,
 )
-from pytest_hpcinvariants.mpi.job import Event, Job, Member
-from pytest_hpcinvariants.mpi.launcher import LaunchError
-from pytest_hpcinvariants.mpi.wire import Message
+from pytest_hpcinvariants.mpi.launch.job import Event, Job, Member
+from pytest_hpcinvariants.mpi.launch.vendors import LaunchError
+from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt, Record
 from pytest_hpcinvariants.units import format_duration
 from pytest_hpcinvariants.wording import plural
 

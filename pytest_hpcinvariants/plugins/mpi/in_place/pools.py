@@ -9,13 +9,13 @@ from collections.abc import Generator, Iterator
 
 import pytest
 
-from pytest_hpcinvariants.mpi.attempt import Attempt
-from pytest_hpcinvariants.mpi.job import Job
-from pytest_hpcinvariants.mpi.launcher import LaunchError
-from pytest_hpcinvariants.mpi.pool import NotEnoughResources, Pool
+from pytest_hpcinvariants.mpi.launch.job import Job
+from pytest_hpcinvariants.mpi.launch.vendors import LaunchError
 from pytest_hpcinvariants.plugins.mpi import marker, settings
-from pytest_hpcinvariants.plugins.mpi.live_output import LiveOutput
-from pytest_hpcinvariants.plugins.mpi.pools import Problem
+from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt
+from pytest_hpcinvariants.plugins.mpi.controller.live_output import LiveOutput
+from pytest_hpcinvariants.plugins.mpi.controller.pool import NotEnoughResources, Pool
+from pytest_hpcinvariants.plugins.mpi.controller.pools import Problem
 from pytest_hpcinvariants.wording import plural
 
 WAIT_SECONDS = 120.0

@@ -6,11 +6,15 @@ import dataclasses
 import math
 import time
 
+from pytest_hpcinvariants.mpi.channel import Message
 from pytest_hpcinvariants.mpi.diagnosis import MAX_GROUPS, abort_codes, quote_output, shows_abort
-from pytest_hpcinvariants.mpi.job import Job
-from pytest_hpcinvariants.mpi.launcher import LaunchError
-from pytest_hpcinvariants.mpi.pool import GRACE_SECONDS, check_start, launcher_exited
-from pytest_hpcinvariants.mpi.wire import Message
+from pytest_hpcinvariants.mpi.launch.job import Job
+from pytest_hpcinvariants.mpi.launch.vendors import LaunchError
+from pytest_hpcinvariants.plugins.mpi.controller.pool import (
+    GRACE_SECONDS,
+    check_start,
+    launcher_exited,
+)
 from pytest_hpcinvariants.units import format_duration
 from pytest_hpcinvariants.wording import format_ranks
 

@@ -14,15 +14,15 @@ from typing import Protocol
 import pytest
 
 from pytest_hpcinvariants import mpi
-from pytest_hpcinvariants.mpi.attempt import Attempt
-from pytest_hpcinvariants.mpi.launcher import LaunchError
-from pytest_hpcinvariants.mpi.pool import NotEnoughResources, Pool
+from pytest_hpcinvariants.mpi.launch.vendors import LaunchError
 from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.mpi import marker, settings
-from pytest_hpcinvariants.plugins.mpi.briefing import make_briefing, make_pool_folder
-from pytest_hpcinvariants.plugins.mpi.launching import site_of
-from pytest_hpcinvariants.plugins.mpi.live_output import LiveOutput
+from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt
+from pytest_hpcinvariants.plugins.mpi.controller.launching import site_of
+from pytest_hpcinvariants.plugins.mpi.controller.live_output import LiveOutput
+from pytest_hpcinvariants.plugins.mpi.controller.pool import NotEnoughResources, Pool
+from pytest_hpcinvariants.plugins.mpi.controller.rank_setup import make_briefing, make_pool_folder
 from pytest_hpcinvariants.wording import plural
 
 MAX_POOLS = 6

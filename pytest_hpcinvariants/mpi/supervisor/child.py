@@ -8,9 +8,9 @@ import signal
 import time
 from typing import NoReturn
 
-from pytest_hpcinvariants.mpi.keeper import Keeper
 from pytest_hpcinvariants.mpi.stacks import last_words
-from pytest_hpcinvariants.mpi.traces import read_text
+from pytest_hpcinvariants.mpi.supervisor.parent import Keeper
+from pytest_hpcinvariants.mpi.supervisor.rank_files import read_text
 
 _EXIT_SECONDS = 2.0
 

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hpcinvariants.mpi.last_words import LastWords
-from pytest_hpcinvariants.mpi.placement import placement
-from pytest_hpcinvariants.mpi.traces import Traces, size_of
-from pytest_hpcinvariants.mpi.wire import Connection
+from pytest_hpcinvariants.mpi.channel import Connection
+from pytest_hpcinvariants.mpi.launch.placement import placement
+from pytest_hpcinvariants.mpi.supervisor.crash_reporter import LastWords
+from pytest_hpcinvariants.mpi.supervisor.rank_files import Traces, size_of
 from pytest_hpcinvariants.plugins import pytest_private
-from pytest_hpcinvariants.plugins.mpi.briefing import CONTROLLER_ONLY
-from pytest_hpcinvariants.plugins.mpi.rank import Post, Rank, import_error
+from pytest_hpcinvariants.plugins.mpi.controller.rank_setup import CONTROLLER_ONLY
+from pytest_hpcinvariants.plugins.mpi.rank.runner import Post, Rank, import_error
 from pytest_hpcinvariants.plugins.ranks import World
 
 
@@ -49,7 +49,7 @@ class PoolRank:
         # Our output already goes to files, and those survive a crash.
         options.capture = "no"
         if getattr(options, "cov_source", None) and not options.no_cov:
-            from pytest_hpcinvariants.plugins.mpi.rank_coverage import RankCoverage
+            from pytest_hpcinvariants.plugins.mpi.rank.measuring import RankCoverage
 
             config.pluginmanager.register(RankCoverage(options))
 

@@ -9,14 +9,18 @@ from typing import Any, Literal
 import pytest
 
 from pytest_hpcinvariants.findings import Finding, InvariantError, Report
-from pytest_hpcinvariants.mpi.attempt import Attempt
+from pytest_hpcinvariants.mpi.channel import Message
 from pytest_hpcinvariants.mpi.diagnosis import describe_positions, group_ranks, stray_finding
-from pytest_hpcinvariants.mpi.pool import GRACE_SECONDS
-from pytest_hpcinvariants.mpi.wire import Message
 from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.checks import checks_for, judge_named
-from pytest_hpcinvariants.plugins.mpi.briefing import DEBUGGER_ADVICE
-from pytest_hpcinvariants.plugins.mpi.rendering import Explanation, deserialize, merge_sections
+from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt
+from pytest_hpcinvariants.plugins.mpi.controller.pool import GRACE_SECONDS
+from pytest_hpcinvariants.plugins.mpi.controller.rank_setup import DEBUGGER_ADVICE
+from pytest_hpcinvariants.plugins.mpi.controller.rendering import (
+    Explanation,
+    deserialize,
+    merge_sections,
+)
 from pytest_hpcinvariants.plugins.payload import ATTRIBUTE, Payload
 from pytest_hpcinvariants.units import format_duration
 from pytest_hpcinvariants.wording import format_ranks, plural

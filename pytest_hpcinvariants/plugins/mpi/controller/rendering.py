@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
+from pytest_hpcinvariants.mpi.channel import Message
 from pytest_hpcinvariants.mpi.diagnosis import MAX_GROUPS, group_ranks, printable
-from pytest_hpcinvariants.mpi.wire import Message
 from pytest_hpcinvariants.wording import format_ranks
 
 _MAX_MESSAGE_CHARACTERS = 160

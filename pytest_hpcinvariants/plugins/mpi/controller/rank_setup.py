@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hpcinvariants.mpi.wire import Message
+from pytest_hpcinvariants.mpi.channel import Message
 from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.mpi import settings
-from pytest_hpcinvariants.plugins.mpi.live_output import wants_live_output
+from pytest_hpcinvariants.plugins.mpi.controller.live_output import wants_live_output
 from pytest_hpcinvariants.plugins.mpi.marker import Spec
 
 #: Options that only the controller may act on, with the values that turn them off.

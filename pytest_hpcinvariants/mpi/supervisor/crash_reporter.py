@@ -11,8 +11,8 @@ import time
 from typing import TYPE_CHECKING, NoReturn
 
 from pytest_hpcinvariants.interpose import replace_attribute
-from pytest_hpcinvariants.mpi.tether import end_with_parent
-from pytest_hpcinvariants.mpi.traces import ENDING, STACK_SIGNAL
+from pytest_hpcinvariants.mpi.launch.parent_death import end_with_parent
+from pytest_hpcinvariants.mpi.supervisor.rank_files import ENDING, STACK_SIGNAL
 
 if TYPE_CHECKING:
     from mpi4py import MPI

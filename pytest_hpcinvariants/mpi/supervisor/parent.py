@@ -26,7 +26,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING or __package__:
-    from pytest_hpcinvariants.mpi import placement, traces, wire
+    from pytest_hpcinvariants.mpi import channel as wire
+    from pytest_hpcinvariants.mpi.launch import placement
+    from pytest_hpcinvariants.mpi.supervisor import rank_files as traces
 else:
     # Importing the package would delay every rank's start.
     sys.path.insert(0, __file__.rpartition("/")[0])
@@ -235,7 +237,7 @@ def _start_rank(
     environ = {**order["environ"], **os.environ, **order["env"]}
     if order["gpus"]:
         if TYPE_CHECKING or __package__:
-            from pytest_hpcinvariants.mpi import gpus
+            from pytest_hpcinvariants.mpi.launch import gpus
         else:
             import gpus
         if place is None or place.local_rank is None:
