@@ -15,6 +15,7 @@ BUILT_IN_RULES = frozenset(
         *("write-id", "padding", "non-finite", "one-of", "within", "length"),
         *("buffer-changed", "buffer-overrun", "unwritten", "stored-mismatch", "ranks-differ"),
         *("bandwidth-ceiling", "bandwidth-latency", "bandwidth-floor", "bandwidth-model"),
+        *("bandwidth-volume", "bandwidth-claim"),
         *("phase-counts", "phase-structure", "phase-overlap", "phase-gap", "page-cache"),
         *("deadline-race", "deadlock", "nondeterministic", "uncontrolled"),
         *("buffer-in-flight", "buffer-overlap", "buffer-bounds", "type-mismatch"),

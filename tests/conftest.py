@@ -14,7 +14,18 @@ from pytest_hpcinvariants.mpi.launch.vendors import PERMISSIONS, find_installati
 pytest_plugins = ["pytester"]
 
 RUN_TIMEOUT = 300
+# Tox names one cache folder for all, and `--lf` in one run would see another's failures.
+# A rank's or a worker's variables would make each run that we start take itself for one.
+NOT_INHERITED = ("TOX_ENV_DIR", "PYTEST_ADDOPTS", "PYTEST_XDIST_", "COV_CORE_", "COVERAGE_")
 QUICK_ENVIRONMENT = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "120"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def runs_share_nothing():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(NOT_INHERITED)]:
+            patch.delenv(name)
+        yield
 
 
 @pytest.fixture

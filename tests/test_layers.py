@@ -9,7 +9,7 @@ import pytest
 import pytest_hpcinvariants
 
 PACKAGE = Path(pytest_hpcinvariants.__file__).parent
-BOTTOM = {"findings", "units", "frames", "wording", "interpose", "native_build"}
+BOTTOM = {"findings", "units", "frames", "wording", "dates", "text", "interpose", "native_build"}
 FAMILIES = {"mpi", "sanitizer", "buffers", "bandwidth", "phases", "races"}
 MAY_IMPORT = {
     **dict.fromkeys(BOTTOM, BOTTOM),
@@ -25,7 +25,7 @@ MAY_IMPORT = {
 PUBLIC = {
     "": "Finding InvariantError InvariantWarning Report",
     ".mpi": "check_comm",
-    ".buffers": "Layout Snapshot inspect_buffer rules",
+    ".buffers": "Layout Snapshot inspect_buffer register_type rules",
     ".bandwidth": "Ceiling CeilingReport Recorder SharedLink Transfers read_trace",
     ".phases": "Invocation MLPERF_CHECKPOINTING Structure check_mlperf",
     ".races": "InjectedDeadline",

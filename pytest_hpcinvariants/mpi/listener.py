@@ -1,4 +1,4 @@
-"""Admits this run's ranks, and nobody else, to the channel."""
+"""The controller's listening sockets, which admit this run's ranks and nobody else."""
 
 from __future__ import annotations
 

@@ -7,11 +7,11 @@ import re
 from typing import NamedTuple
 
 from pytest_hpcinvariants.frames import format_location, is_runner_file
-from pytest_hpcinvariants.mpi.supervisor.rank_files import ENDING, FATAL
 
 _FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
 _THREAD = re.compile(r"(Current thread|Thread|Stack) .*\(most recent call first\):")
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
+_FATAL = re.compile(r"^Fatal Python error: (.*)", re.MULTILINE)
 _MAX_FRAMES = 10
 _MAX_THREADS = 3
 
@@ -22,26 +22,23 @@ class Frame(NamedTuple):
     function: str
 
 
-def last_words(dump: str) -> str | None:
-    """What the rank said of its own end: "called os._exit(0)", or "Segmentation fault"."""
-    for line in dump.splitlines():
-        for prefix in (ENDING, FATAL):
-            if line.startswith(prefix):
-                return line.removeprefix(prefix)
-    return None
+def fatal_error(dump: str) -> str | None:
+    """Faulthandler's name for the signal that made it write, such as "Segmentation fault"."""
+    match = _FATAL.search(dump)
+    return match[1] if match else None
 
 
 def user_threads(dump: str) -> list[list[Frame]]:
     """The user's frames of each thread that has some, oldest first, main thread first."""
     threads: list[list[Frame]] = []
     for line in dump.splitlines():
-        if _THREAD.match(line):
+        if _THREAD.search(line):
             threads.append([])
         elif threads and (match := _FRAME.fullmatch(line)):
             frame = Frame(_unescape(match[1]), int(match[2]), _unescape(match[3]))
             if not is_runner_file(frame.file) and not frame.file.endswith("/bin/pytest"):
                 threads[-1].insert(0, frame)
-    # A rank may have been dumped twice, by a request and by its end.
+    # A rank may have been dumped twice, with the GIL and without it.
     distinct = dict.fromkeys(tuple(thread) for thread in reversed(threads) if thread)
     return [list(thread) for thread in distinct]
 

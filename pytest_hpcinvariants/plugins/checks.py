@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import pytest
@@ -119,14 +120,28 @@ class Checks:
         payload, self._payload = self._payload, Payload()
         payload.attach_to(report)
         if WORLD not in self._item.config.stash:
+            known = len(self._item.user_properties)
             for finding in payload.findings:
                 self._item.ihook.pytest_hpc_finding(item=self._item, finding=finding)
+            # The report copied them before, and after the teardown's there is no later one.
+            report.user_properties += self._item.user_properties[known:]
 
 
 def checks_for(item: pytest.Item) -> Checks:
     if _CHECKS not in item.stash:
         item.stash[_CHECKS] = Checks(item)
     return item.stash[_CHECKS]
+
+
+@contextlib.contextmanager
+def unreported(item: pytest.Item) -> Iterator[None]:
+    """For an extra run of a test: its own rules are ignored, and its checks leave no trace."""
+    kept, item.stash[_CHECKS] = checks_for(item), Checks(item)
+    try:
+        with ignoring(_ignored_rules(item)), warnings.catch_warnings(record=True):
+            yield
+    finally:
+        item.stash[_CHECKS] = kept
 
 
 def register_judge(config: pytest.Config, name: str, judge: Judge) -> None:
@@ -160,8 +175,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
-    marked = (rule for rule in _marked_rules(item) if isinstance(rule, str))
-    with ignoring(item.config.stash[_IGNORED].union(marked)):
+    with ignoring(_ignored_rules(item)):
         return (yield)
 
 
@@ -216,8 +230,9 @@ def _headline(item: pytest.Item, error: BaseException) -> str | None:
     return None
 
 
-def _marked_rules(item: pytest.Item) -> list[object]:
-    return [rule for marker in item.iter_markers("hpc_ignore") for rule in marker.args]
+def _ignored_rules(item: pytest.Item) -> frozenset[str]:
+    marked = (rule for marker in item.iter_markers("hpc_ignore") for rule in marker.args)
+    return item.config.stash[_IGNORED].union(rule for rule in marked if isinstance(rule, str))
 
 
 def _misspelling(rules: Iterable[str]) -> str | None:

@@ -10,6 +10,8 @@ import pytest
 
 T = TypeVar("T")
 
+_with_ini_twin: dict[str, Literal["bool", "string"]] = {}
+
 
 def add_option(
     parser: pytest.Parser, flag: str, help: str, metavar: str | None = None, ini: bool = True
@@ -25,6 +27,7 @@ def add_option(
         group.addoption(flag, metavar=metavar, default=None, help=help)
     if ini:
         parser.addini(_key(flag), help, kind, default=None)
+        _with_ini_twin[flag] = kind
 
 
 def get_option(config: pytest.Config, flag: str, parse: Callable[[Any], T], default: T) -> T:
@@ -32,21 +35,23 @@ def get_option(config: pytest.Config, flag: str, parse: Callable[[Any], T], defa
     source, value = flag, config.getoption(_key(flag))
     if value is None:
         source = _key(flag)
-        try:
-            value = config.getini(source)
-        except (TypeError, pytest.UsageError) as error:  # the first before pytest 9.2
-            remedy = ". Put the value in quotes." * ("expects a string" in str(error))
-            problem = str(error) if source in str(error) else f"{source}: {error}"
-            raise pytest.UsageError(problem + remedy) from None
-        except ValueError as error:
-            if "unknown configuration value" not in str(error):
-                raise pytest.UsageError(f"{source}: {error}") from None
+        value = get_ini(config, source) if flag in _with_ini_twin else None
     if value is None:
         return default
     try:
         return parse(value)
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(f"{source}: {error}") from None
+
+
+def get_ini(config: pytest.Config, key: str) -> Any:
+    """Read an ini key. A value of the wrong type is a usage error."""
+    try:
+        return config.getini(key)
+    except (TypeError, ValueError, pytest.UsageError) as error:  # the last from pytest 9.2
+        wants_text = _with_ini_twin.get(f"--{key}".replace("_", "-")) == "string"
+        problem = str(error) if key in str(error) else f"{key}: {error}"
+        raise pytest.UsageError(problem + ". Put the value in quotes." * wants_text) from None
 
 
 def marker_arguments(

@@ -37,12 +37,12 @@ class Payload:
         counts = collections.Counter[str](fields.get("counts", {}))
         return cls(**{**fields, "findings": findings, "counts": counts})
 
-    def attach_to(self, report: pytest.TestReport) -> None:
+    def attach_to(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         findings = [finding_to_json(finding) for finding in self.findings]
         fields = {**vars(self), "findings": findings, "counts": dict(self.counts)}
         if fields := {name: value for name, value in fields.items() if value}:
             setattr(report, ATTRIBUTE, fields)
 
 
-def payload_of(report: pytest.TestReport) -> Payload:
+def payload_of(report: pytest.TestReport | pytest.CollectReport) -> Payload:
     return Payload.from_json(getattr(report, ATTRIBUTE, {}))

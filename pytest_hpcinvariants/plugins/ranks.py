@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
 
 import pytest
+
+from pytest_hpcinvariants.findings import Finding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,9 +19,59 @@ class World:
     size: int
 
 
+class ControllerLink(Protocol):
+    """On a rank: a check's line to its other half in the controller, during a test."""
+
+    def send(self, topic: str, data: Any) -> None:
+        """Send JSON `data` to the `Conversation` that was registered for `topic`."""
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """The next thing that a `Conversation` tells this rank; None if that takes too long."""
+
+    def end_with(self, findings: Sequence[Finding]) -> NoReturn:
+        """Fail the test and end this rank, where no exception can be raised."""
+
+
+class Ranks(Protocol):
+    """In the controller: the ranks that run a test, as a `Conversation` sees them."""
+
+    @property
+    def size(self) -> int: ...
+
+    def tell(self, rank: int, data: Any) -> None: ...
+
+    def restart_timeout(self) -> None: ...
+
+    def positions(self) -> str:
+        """Where each rank stands, in Python lines."""
+
+
+class Conversation(Protocol):
+    """In the controller: the half of a check that answers the ranks while their test runs."""
+
+    def hear(self, rank: int, data: Any) -> None: ...
+
+    def explain(self) -> str | None:
+        """Text to add to the failure if a rank dies, or the test times out."""
+
+
+ConversationFactory = Callable[[pytest.Item, Ranks], Conversation]
+
 #: Present in `config.stash` while this process runs a test as a rank.
 WORLD = pytest.StashKey[World]()
+#: Present with it.
+CONTROLLER = pytest.StashKey[ControllerLink]()
 #: Set on a rank by a check that knows of MPI traffic which could reach a later test.
 LEFT_TRAFFIC = pytest.StashKey[bool]()
 #: Set with it if that traffic is half a collective, which nothing can clear away.
 LEFT_COLLECTIVE = pytest.StashKey[bool]()
+_CONVERSATIONS = pytest.StashKey[dict[str, ConversationFactory]]()
+
+
+def register_conversation(config: pytest.Config, topic: str, factory: ConversationFactory) -> None:
+    """`factory` is called at each test's first message of that topic. Call it at configuration."""
+    config.stash.setdefault(_CONVERSATIONS, {})[topic] = factory
+
+
+def begin_conversation(item: pytest.Item, topic: str, ranks: Ranks) -> Conversation:
+    return item.config.stash[_CONVERSATIONS][topic](item, ranks)

@@ -1,11 +1,8 @@
 import faulthandler
 
-import pytest
-
 from pytest_hpcinvariants.mpi.diagnosis import describe_deaths, describe_positions
 from pytest_hpcinvariants.mpi.stacks import format_stack
-from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt, Record
-from pytest_hpcinvariants.plugins.mpi.controller.merging import Verdict
+from pytest_hpcinvariants.mpi.supervisor.messages import Ended, RankState
 
 
 def test_a_stack_shows_source_lines_of_files_with_any_name(tmp_path):
@@ -24,15 +21,14 @@ def test_a_stack_shows_source_lines_of_files_with_any_name(tmp_path):
 
 def stuck_at(line):
     dump = f'Thread 0x1 (most recent call first):\n  File "solver.py", line {line} in step\n'
-    return {"phase": "call", "stack": dump}
+    return RankState("call", dump)
 
 
 def test_the_cause_of_several_deaths_comes_first():
-    def end(code, by_launcher=False):
-        traces = {"phase": "call", "stack": "", "stdout": "", "stderr": ""}
-        return {"code": code, "by_launcher": by_launcher, **traces}
+    def end(code, cause="itself"):
+        return Ended(cause, code, RankState("call"))
 
-    text = describe_deaths({0: end(14), 3: end(-11), 1: end(-9, by_launcher=True)}, "")
+    text = describe_deaths({0: end(14), 3: end(-11), 1: end(-9, "launcher")}, "")
     assert text.startswith("rank 3 died of SIGSEGV")
     assert text.endswith("Perhaps as a result, rank 0 exited with code 14.")
 
@@ -42,23 +38,3 @@ def test_the_odd_rank_is_shown_however_many_groups_there_are():
     text = describe_positions(statuses)
     assert "rank 63 stood at:\n  solver.py:999" in text
     assert len(text.splitlines()) < 10
-
-
-@pytest.mark.parametrize("distinct_lines", [1, 1000])
-def test_a_report_of_64_ranks_is_about_as_short_as_one_of_4(request, distinct_lines):
-    def lines_for(size):
-        records = {}
-        for rank in range(size):
-            failure = {
-                **{"when": "call", "outcome": "failed", "start": 0, "duration": 0},
-                **{"signature": str(rank % distinct_lines), "message": f"assert {rank} == 99"},
-                "longrepr": f"traceback\nof rank {rank}",
-                "sections": [("Captured stdout call", f"hello from {rank}")],
-            }
-            records[rank] = Record([failure])
-        request.config.option.verbose, verbose = 0, request.config.option.verbose
-        report = Verdict(request.node, Attempt(records), None).reports()[1]
-        request.config.option.verbose = verbose
-        return len(report.longreprtext.splitlines()) + len(report.sections)
-
-    assert lines_for(64) <= lines_for(4) + 3

@@ -6,8 +6,9 @@ import threading
 
 import pytest
 
-from pytest_hpcinvariants.mpi import channel as wire
+from pytest_hpcinvariants.mpi import channel
 from pytest_hpcinvariants.mpi.listener import Listener
+from pytest_hpcinvariants.mpi.supervisor.messages import Hello
 
 
 @contextlib.contextmanager
@@ -51,19 +52,19 @@ def test_strangers_are_kept_out_and_disturb_nobody():
         for payload in [b"GET / HTTP/1.1\r\n" * 10, b"\xff" * 20, *[b""] * 100]:
             stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(payload)
         with pytest.raises(ConnectionError, match="not the pytest that started us"):
-            wire.connect([f"127.0.0.1:{port}"], "another secret")
+            channel.connect([f"127.0.0.1:{port}"], "another secret")
 
-        rank, address = wire.connect(["/no/such/socket", f"127.0.0.1:{port}"], listener.secret)
+        rank, address = channel.connect(["/no/such/socket", f"127.0.0.1:{port}"], listener.secret)
         stack.callback(rank.socket.close)
-        rank.send({"event": "hello"})
+        rank.send(Hello("token", "rank"))
         assert arrived.acquire(timeout=60)
         assert address == f"127.0.0.1:{port}"
-        assert [connection.receive() for connection in admitted] == [{"event": "hello"}]
+        assert [connection.receive() for connection in admitted] == [Hello("token", "rank")]
 
 
 def test_an_oversized_frame_ends_the_connection_before_it_is_read():
     near, far = socket.socketpair()
     with near, far:
-        far.sendall((wire.MAX_FRAME_BYTES + 1).to_bytes(4, "big"))
+        far.sendall((channel.MAX_FRAME_BYTES + 1).to_bytes(4, "big"))
         with pytest.raises(EOFError, match="over the limit"):
-            wire.Connection(near).receive()
+            channel.Connection(near).receive()

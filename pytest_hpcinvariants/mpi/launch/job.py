@@ -1,4 +1,8 @@
-"""The controller's hold on one launch: its keepers, its ranks and its launcher."""
+"""The controller's hold on one launch: its launcher, its supervisors and its ranks.
+
+A `Job` moves messages and ends processes. It never waits for a socket to take what it sends, so
+no rank can hang it. What the ranks' messages mean is for its owner to say.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +16,22 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from pytest_hpcinvariants.mpi.channel import SECRET_VARIABLE, Connection, Message, encode
-from pytest_hpcinvariants.mpi.launch.vendors import LaunchError, resolve_program
+from pytest_hpcinvariants.mpi.diagnosis import describe_exit, quote_output
+from pytest_hpcinvariants.mpi.launch.errors import LaunchError, NotEnoughResources
+from pytest_hpcinvariants.mpi.launch.vendors import resolve_program
 from pytest_hpcinvariants.mpi.listener import Listener
-from pytest_hpcinvariants.mpi.supervisor.rank_files import read_text
+from pytest_hpcinvariants.mpi.supervisor import messages
+from pytest_hpcinvariants.mpi.supervisor.rank_files import memory_file, read_text
+from pytest_hpcinvariants.wording import plural
 
-_KEEPER = Path(__file__).with_name("keeper.py")
+_STUB = Path(messages.__file__).with_name("stub.py")
+_PARENT_DEATH = Path(__file__).with_name("parent_death.py")
 _LAUNCHER_POLL_SECONDS = 0.1
 _ANSWER_SECONDS = 10.0
 _SPARE_DESCRIPTORS = 1024
@@ -31,8 +39,12 @@ _SPARE_DESCRIPTORS = 1024
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
-def _close_in_child() -> None:
+def close_in_forks(sock: socket.socket) -> None:
     """A process that a test forks must not keep ranks alive after pytest is killed."""
+    _open_sockets.add(sock)
+
+
+def _close_in_child() -> None:
     for sock in list(_open_sockets):
         sock.close()
 
@@ -42,41 +54,43 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """How to start keepers. `command` wraps a program's argv in the launcher's."""
+    """How to start the stubs. `command` wraps a program's argv in the launcher's."""
 
     size: int
     command: Callable[[list[str]], list[str]]
-    environ: Mapping[str, str]
-    cwd: Path
+    #: Whether ranks may be on other hosts.
     tcp: bool
+    #: The name of the template that forks the ranks, or None to spawn them.
+    template: str | None
 
 
 @dataclasses.dataclass(eq=False)
 class Member:
+    """One rank, with its supervisor."""
+
     rank: int = 0
     host: str = ""
     control: Connection | None = None
     channel: Connection | None = None
-    #: The keeper's "ended" message; with `code` None if the keeper itself vanished.
-    end: Message | None = None
-    #: The keeper's latest answer to `Job.ask_keepers`.
-    status: Message | None = None
+    end: messages.Ended | None = None
+    #: The supervisor's latest answer to `Job.ask_supervisors`.
+    state: messages.RankState | None = None
 
 
 Event = tuple[Member, Message]
 
 
 class Job:
-    """Each keeper that joins is sent `order`, which says what to run."""
+    """Each supervisor that joins is sent `order`. In place there is none: the ranks run already."""
 
-    def __init__(self, size: int, listener: Listener, order: Message | None) -> None:
+    def __init__(self, size: int, listener: Listener, order: messages.Start | None) -> None:
         self.size = size
         self.members: list[Member] = []
-        self.command: list[str] = []
+        self._command: list[str] = []
         self._listener = listener
         self._order = order
         self._launcher: subprocess.Popen[bytes] | None = None
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by kill)
+        self._log: int | None = memory_file()
         self._by_token: dict[str, Member] = {}
         self._connections: dict[Connection, Member | None] = {}
         self._greeted = 0
@@ -86,11 +100,16 @@ class Job:
         listener.serve(self._selector, self._admit)
 
     @classmethod
-    def launch(cls, launch: Launch, order: Message) -> Job:
-        order = {**order, "environ": dict(launch.environ)}
-        job = cls(launch.size, Listener(launch.size, launch.tcp), order)
+    def launch(cls, launch: Launch, order: messages.Start) -> Job:
         try:
-            job._start(launch)
+            job = cls(launch.size, Listener(launch.size, launch.tcp), order)
+        except OSError as error:
+            raise LaunchError(
+                f"no socket for the ranks could be made: {error}. Check that the temporary folder "
+                "exists and has room, or set TMPDIR."
+            ) from None
+        try:
+            job._start(launch, order)
         except BaseException:
             job.kill()
             raise
@@ -101,64 +120,91 @@ class Job:
         return None if self._launcher is None else self._launcher.poll()
 
     def launcher_output(self) -> str:
-        return read_text(self._log.fileno())
+        return "" if self._log is None else read_text(self._log)
 
     def launcher_command(self) -> str:
         """The command line, less our own part of it."""
-        ours = self.command.index(str(_KEEPER)) - 2 if str(_KEEPER) in self.command else None
-        return shlex.join(self.command[:ours])
+        ours = self._command.index(str(_STUB)) - 2 if str(_STUB) in self._command else None
+        return shlex.join(self._command[:ours])
+
+    def check_size(self, size: int | None) -> None:
+        if size not in (None, self.size):
+            raise LaunchError(
+                f"`{self.launcher_command()}` started a world of {plural(size or 0, 'rank')}, not "
+                f"{self.size}. The launcher must belong to the MPI library that mpi4py loads, and "
+                "take the count from {n} in --hpc-launcher. srun needs --mpi=pmi2 for MPICH, and "
+                "--mpi=pmix for Open MPI."
+            )
+
+    def exited_early(self, code: int) -> LaunchError:
+        return LaunchError(
+            f"`{self.launcher_command()}` {describe_exit(code)} before the ranks were ready. "
+            "Check that it can start a program here, or name another with --hpc-launcher."
+            + quote_output("The launcher's output", self.launcher_output())
+        )
 
     def events(self, deadline: float) -> list[Event]:
-        """What has happened. Waits a moment at most, so that callers can watch the launcher."""
+        """What has happened. Waits a moment at most, so that callers can watch the launcher.
+
+        Raises `LaunchError` or `NotEnoughResources` if the launch turns out to be of no use.
+        """
         if not self._events:
             self._read(min(deadline - time.monotonic(), _LAUNCHER_POLL_SECONDS))
         events, self._events = self._events, []
         return events
 
-    def tell_ranks(self, message: Message) -> None:
-        frame = encode(message)
-        for member in self.members:
-            _send(member.channel, frame)
+    def tell_ranks(self, *orders: Message, members: list[Member] | None = None) -> None:
+        frames = b"".join(map(encode, orders))
+        for member in self.members if members is None else members:
+            self._post(member.channel, frames)
 
-    def ask_keepers(self, stack: bool) -> None:
-        """Have each keeper send pending output and, with `stack`, fill in `Member.status`."""
-        frame = encode({"stack": stack})
+    def tell_supervisors(self, order: Message) -> None:
+        frame = encode(order)
         for member in self.members:
-            member.status = None
-            _send(member.control, frame)
-        self._read_until(lambda m: m.status is not None or m.control is None, _ANSWER_SECONDS)
+            self._post(member.control, frame)
+
+    def ask_supervisors(self, with_stack: bool) -> None:
+        """Have each send its rank's pending output, and fill in `Member.state`."""
+        for member in self.members:
+            member.state = None
+        self.tell_supervisors(messages.AskState(with_stack))
+        self._read_until(lambda m: m.state is not None or m.control is None, _ANSWER_SECONDS)
 
     def kill(self, patience: float = 0.0) -> None:
-        """Hang up, upon which each keeper kills its rank, and then see the launcher out."""
+        """Hang up, upon which each supervisor kills its rank, and then see the launcher out."""
+        if self._log is None:
+            return
         self._listener.close()
         for member in self.members:
             if member.control is not None:
                 with contextlib.suppress(OSError):
                     member.control.socket.shutdown(socket.SHUT_WR)
-        self._read_until(lambda member: member.control is None, 3.0)
+        with contextlib.suppress(LaunchError, NotEnoughResources):
+            self._read_until(lambda member: member.control is None, 3.0)
         for connection in list(self._connections):
             self._drop(connection)
         if self._launcher is not None:
             _stop(self._launcher, patience)
         self._selector.close()
-        self._log.close()
+        os.close(self._log)
+        self._log = None
 
-    def _start(self, launch: Launch) -> None:
-        keeper = [sys.executable, "-S", str(_KEEPER), *self._listener.addresses]
-        self.command = launch.command(keeper)
-        program = resolve_program(self.command[0], launch.environ)
+    def _start(self, launch: Launch, order: messages.Start) -> None:
+        stub = [sys.executable, "-S", str(_STUB), launch.template or "-"]
+        self._command = launch.command([*stub, *self._listener.addresses])
+        program = resolve_program(self._command[0], order.environ)
         if program is None:
             raise LaunchError(
-                f"the launcher {self.command[0]!r} was not found, or cannot be run. "
+                f"the launcher {self._command[0]!r} was not found, or cannot be run. "
                 "Put it on PATH, or correct --hpc-launcher."
             )
         # Only a launcher that goes to other hosts can be kept waiting.
-        tether = [sys.executable, "-S", str(_KEEPER.with_name("tether.py"))] if launch.tcp else []
+        wrapper = [sys.executable, "-S", str(_PARENT_DEATH)] if launch.tcp else []
         try:
             self._launcher = subprocess.Popen(
-                [*tether, program, *self.command[1:]],
-                env={**launch.environ, SECRET_VARIABLE: self._listener.secret},
-                cwd=launch.cwd,
+                [*wrapper, program, *self._command[1:]],
+                env={**order.environ, SECRET_VARIABLE: self._listener.secret},
+                cwd=order.cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -182,42 +228,62 @@ class Job:
 
     def _admit(self, connection: Connection) -> None:
         self._connections[connection] = None
-        _open_sockets.add(connection.socket)
+        close_in_forks(connection.socket)
         self._selector.register(
-            connection.socket, selectors.EVENT_READ, lambda: self._receive(connection)
+            connection.socket, selectors.EVENT_READ, lambda: self._serve(connection)
         )
 
-    def _receive(self, connection: Connection) -> None:
+    def _post(self, connection: Connection | None, frames: bytes = b"") -> None:
+        if connection is not None:
+            is_sent = connection.post(frames)
+            wanted = selectors.EVENT_READ | (0 if is_sent else selectors.EVENT_WRITE)
+            key = self._selector.get_key(connection.socket)
+            if key.events != wanted:
+                self._selector.modify(connection.socket, wanted, key.data)
+
+    def _serve(self, connection: Connection) -> None:
+        if self._selector.get_key(connection.socket).events & selectors.EVENT_WRITE:
+            self._post(connection)
         try:
-            messages = connection.receive_ready()
+            received = connection.receive_ready()
         except EOFError:
             self._drop(connection)
             return
-        for message in messages:
-            member = self._connections[connection] or self._greet(connection, message)
-            if message["event"] == "status":
-                member.status = message
-                continue
-            if message["event"] == "ended":
-                member.end = message
-            self._events.append((member, message))
+        for message in received:
+            self._dispatch(connection, message)
 
-    def _greet(self, connection: Connection, hello: Message) -> Member:
-        if hello["token"] not in self._by_token:
-            self._by_token[hello["token"]] = Member(rank=len(self.members))
-            self.members.append(self._by_token[hello["token"]])
-        member = self._connections[connection] = self._by_token[hello["token"]]
-        if hello["role"] == "rank":
+    def _dispatch(self, connection: Connection, message: Message) -> None:
+        if isinstance(message, messages.Hello):
+            self._greet(connection, message)
+        member = self._connections[connection]
+        assert member is not None
+        match message:
+            case messages.Answer(state):
+                member.state = state
+            case messages.Ended():
+                member.end = message
+            case messages.Refused(reason, is_shortage=True):
+                raise NotEnoughResources(reason)
+            case messages.Refused(reason):
+                raise LaunchError(f"a rank could not be started: {reason}")
+        self._events.append((member, message))
+
+    def _greet(self, connection: Connection, hello: messages.Hello) -> None:
+        if hello.token not in self._by_token:
+            self._by_token[hello.token] = Member(rank=len(self.members))
+            self.members.append(self._by_token[hello.token])
+        member = self._connections[connection] = self._by_token[hello.token]
+        if hello.role == "rank":
             member.channel = connection
         else:
-            member.control, member.host = connection, hello["host"]
-            member.rank = hello["place"][0] if hello["place"] else member.rank
+            member.control, member.host = connection, hello.host
+            member.rank = member.rank if hello.rank is None else hello.rank
+            self.check_size(hello.size)
             if self._order is not None:
-                _send(connection, encode(self._order))
+                self._post(connection, encode(self._order))
         self._greeted += 1
         if self._greeted == 2 * self.size:
             self._listener.close()
-        return member
 
     def _drop(self, connection: Connection) -> None:
         member = self._connections.pop(connection)
@@ -228,14 +294,8 @@ class Job:
         elif member is not None:
             member.control = None
             if member.end is None:
-                member.end = {"event": "ended", "code": None, "by_launcher": True}
+                member.end = messages.Ended("lost supervisor", None, messages.RankState())
                 self._events.append((member, member.end))
-
-
-def _send(connection: Connection | None, frame: bytes) -> None:
-    if connection is not None:
-        with contextlib.suppress(OSError):  # its end shows when we next read
-            connection.send_frame(frame)
 
 
 def _stop(launcher: subprocess.Popen[bytes], patience: float) -> None:

@@ -1,6 +1,6 @@
 """Ends a process when its parent is gone. As a script, it does that for the command it is given.
 
-Keepers see to the ranks. This is for a launcher that has none yet, such as a queued `srun`.
+Supervisors see to the ranks. The script is for a launcher with none yet, such as a queued `srun`.
 """
 
 import ctypes

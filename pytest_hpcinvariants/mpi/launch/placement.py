@@ -1,15 +1,13 @@
 """What launchers and schedulers tell a process through its environment.
 
-The keeper imports this module without the package, so it uses the standard library alone.
+That is how a process knows that it is a rank, and which, before MPI has been started.
 """
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
-
-#: Marks a rank of one of our pools. It lists descriptors: briefing, channel, traces.
-RANK_VARIABLE = "HPCINVARIANTS_RANK"
 
 # Rank, size and local rank. An mpiexec inside a Slurm step knows better than Slurm does.
 _LAUNCHERS = [
@@ -36,16 +34,25 @@ def placement(environ: Mapping[str, str]) -> Placement | None:
     def number(name: str) -> int | None:
         return int(environ[name]) if environ.get(name, "").isdecimal() else None
 
+    if _is_in_interactive_step(environ):
+        return None
     step = number("SLURM_STEP_ID")
     in_slurm_step = step is not None and step < _FIRST_SPECIAL_SLURM_STEP
-    for rank_name, size_name, local_name in _LAUNCHERS:
-        rank = number(rank_name)
-        if rank is not None and (in_slurm_step or rank_name != "SLURM_PROCID"):
-            local_rank = number(local_name)
-            if local_rank is None and in_slurm_step:
-                local_rank = number("SLURM_LOCALID")
+    known = [names for names in _LAUNCHERS if in_slurm_step or names[0] != "SLURM_PROCID"]
+    # Slurm, Flux and PALS set PMI_RANK too, but give the local rank under their own names.
+    local_ranks = (number(local_name) for _, _, local_name in known)
+    local_rank = next((each for each in local_ranks if each is not None), None)
+    for rank_name, size_name, _ in known:
+        if (rank := number(rank_name)) is not None:
             return Placement(rank, number(size_name), local_rank)
     return None
+
+
+def _is_in_interactive_step(environ: Mapping[str, str]) -> bool:
+    """The shell of `srun --pty` has a task's variables, and hands them to whatever it starts."""
+    is_task = environ.get("SLURM_TASK_PID") == str(os.getpid())
+    is_under_mpiexec = "OMPI_COMM_WORLD_RANK" in environ or "MPI_LOCALRANKID" in environ
+    return "SLURM_PTY_PORT" in environ and not is_task and not is_under_mpiexec
 
 
 def in_allocation(environ: Mapping[str, str]) -> bool:
@@ -55,5 +62,6 @@ def in_allocation(environ: Mapping[str, str]) -> bool:
 
 def without_placement(environ: Mapping[str, str]) -> dict[str, str]:
     """An environment to launch from, in which our own place cannot pass for a new rank's."""
-    stale = {name for names in _LAUNCHERS for name in names} | {"PMI_FD", "PMI_PORT"}
+    stale = {name for names in _LAUNCHERS for name in names}
+    stale |= {"PMI_FD", "PMI_PORT", "SLURM_PTY_PORT"}
     return {name: value for name, value in environ.items() if name not in stale}

@@ -1,30 +1,28 @@
-"""Runs any program on ranks, and keeps each rank's output apart."""
+"""Follows any program on ranks to its end, and keeps each rank's output apart.
+
+This is the `mpiexec` fixture's half of a job. The ranks say nothing; only their supervisors do.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+import os
 import time
+from collections.abc import Mapping
+from pathlib import Path
 
 from pytest_hpcinvariants.mpi.channel import Message
-from pytest_hpcinvariants.mpi.diagnosis import MAX_GROUPS, abort_codes, quote_output, shows_abort
-from pytest_hpcinvariants.mpi.launch.job import Job
-from pytest_hpcinvariants.mpi.launch.vendors import LaunchError
-from pytest_hpcinvariants.plugins.mpi.controller.pool import (
-    GRACE_SECONDS,
-    check_start,
-    launcher_exited,
-)
+from pytest_hpcinvariants.mpi.diagnosis import MAX_GROUPS, quote_output
+from pytest_hpcinvariants.mpi.launch.errors import LaunchError
+from pytest_hpcinvariants.mpi.launch.job import Job, Member
+from pytest_hpcinvariants.mpi.supervisor.messages import Ended, Hello, Output
 from pytest_hpcinvariants.units import format_duration
 from pytest_hpcinvariants.wording import format_ranks
 
 MAX_OUTPUT_CHARACTERS = 64 * 2**20
 _KILLED = -9
-_MORE_TIME = "If it only needs longer, give timeout= or --hpc-timeout."
-_AFTER_EXCEPTION = (
-    "A Python rank that raises waits for the others at exit. `python -m mpi4py SCRIPT` ends them "
-    "all at once."
-)
+_PYTHON_HOOK = Path(__file__).with_name("python_hook")
 
 
 class ProgramError(Exception):
@@ -40,62 +38,90 @@ class CompletedProgram:
     stderr: list[str]
 
 
-def run_program(job: Job, timeout: float) -> CompletedProgram:
-    output: dict[str, list[list[str]]] = {
-        stream: [[] for _ in range(job.size)] for stream in ("stdout", "stderr")
-    }
-    ends: dict[int, Message] = {}
-    characters = 0
-    deadline = time.monotonic() + (timeout or math.inf)
-    grace = math.inf
-    try:
-        while len(ends) < job.size and time.monotonic() < min(deadline, grace):
-            launcher_code = job.launcher_code
-            events = job.events(min(deadline, grace))
-            for member, message in events:
-                check_start(job, message)
-                if (
-                    message["event"] == "hello"
-                    and message.get("place", True) is None
-                    and job.size > 1
-                ):
-                    raise LaunchError(
-                        f"`{job.launcher_command()}` does not tell its processes their ranks, so "
-                        "it is no MPI launcher that we know. Correct --hpc-launcher."
-                    )
-                if message["event"] == "output":
-                    output[message["stream"]][member.rank].append(message["text"])
-                    characters += len(message["text"])
-                elif message["event"] == "ended":
-                    ends[member.rank] = message
-                    if message["code"] != 0:
-                        grace = min(grace, time.monotonic() + GRACE_SECONDS)
-            if characters > MAX_OUTPUT_CHARACTERS:
-                raise ProgramError(
-                    f"printed more than the limit of {MAX_OUTPUT_CHARACTERS >> 20} MiB. "
-                    "Have it write to a file instead."
-                )
-            if not events and launcher_code is not None and not job.members:
-                raise launcher_exited(job, launcher_code)
-            if launcher_code is not None:
-                grace = min(grace, time.monotonic() + GRACE_SECONDS)
-    finally:
-        job.kill(patience=2.0 if len(ends) == job.size else 0)
+def with_python_hook(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variable that makes a Python rank exit when it raises. See `python_hook`."""
+    folders = [str(_PYTHON_HOOK), *filter(None, [environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(folders)}
 
-    stdout, stderr = (["".join(chunks) for chunks in by_rank] for by_rank in output.values())
-    running = [rank for rank in range(job.size) if rank not in ends]
-    if running and grace == math.inf:
-        last = (quote_output(f"Last output of rank {r}", stdout[r] + stderr[r]) for r in running)
-        raised = any("Traceback (most recent call last)" in stderr[rank] for rank in running)
-        raise ProgramError(
-            f"timed out after {format_duration(timeout)}, with {format_ranks(running)} still "
-            f"running. {_AFTER_EXCEPTION if raised else _MORE_TIME}"
-            + "".join([text for text in last if text][:MAX_GROUPS])
-        )
-    # MPICH's ranks outlive an abort for a moment, and then die of something else.
-    own = [code for text in stderr for code in abort_codes(text) if code]
-    own += [end["code"] for end in ends.values() if end["code"] and not end["by_launcher"]]
-    cut_short = bool(running) or any(end["by_launcher"] for end in ends.values())
-    cut_short = cut_short or any(map(shows_abort, stderr))
-    returncode = own[0] if own else job.launcher_code or (_KILLED if cut_short else 0)
-    return CompletedProgram(returncode, stdout, stderr)
+
+def run_program(job: Job, timeout: float, grace: float) -> CompletedProgram:
+    """Once a rank has failed, the others have `grace` seconds left."""
+    run = _ProgramRun(job, grace)
+    try:
+        run.follow(time.monotonic() + (timeout or math.inf))
+    finally:
+        job.kill(patience=0 if run.running() else 2.0)
+    return run.result(timeout)
+
+
+class _ProgramRun:
+    def __init__(self, job: Job, grace: float) -> None:
+        self._job = job
+        self._grace = grace
+        self._end_of_grace = math.inf
+        self._ends: dict[int, Ended] = {}
+        self._characters = 0
+        self._output: dict[str, list[list[str]]] = {
+            stream: [[] for _ in range(job.size)] for stream in ("stdout", "stderr")
+        }
+
+    def running(self) -> list[int]:
+        return [rank for rank in range(self._job.size) if rank not in self._ends]
+
+    def follow(self, deadline: float) -> None:
+        job = self._job
+        while len(self._ends) < job.size and time.monotonic() < min(deadline, self._end_of_grace):
+            launcher_code = job.launcher_code
+            events = job.events(min(deadline, self._end_of_grace))
+            for member, message in events:
+                self._dispatch(member, message)
+            if launcher_code is not None:
+                if not events and not job.members:
+                    raise job.exited_early(launcher_code)
+                self._begin_grace()
+
+    def result(self, timeout: float) -> CompletedProgram:
+        stdout, stderr = (["".join(each) for each in by_rank] for by_rank in self._output.values())
+        if (running := self.running()) and self._end_of_grace == math.inf:
+            last = (
+                quote_output(f"Last output of rank {r}", stdout[r] + stderr[r]) for r in running
+            )
+            raise ProgramError(
+                f"timed out after {format_duration(timeout)}, with {format_ranks(running)} still "
+                "running. If it only needs longer, give timeout= or --hpc-timeout."
+                + "".join([text for text in last if text][:MAX_GROUPS])
+            )
+        return CompletedProgram(self._returncode(), stdout, stderr)
+
+    def _returncode(self) -> int:
+        ends = self._ends.values()
+        # Supervisors keep a failed rank from the launcher, so if that ends the job it was asked
+        # to, by MPI_Abort. Its code is then the one given, whatever the ranks died of afterwards.
+        if any(end.is_job_over for end in ends) and self._job.launcher_code:
+            return self._job.launcher_code
+        own = [end.code for end in ends if end.code and end.cause == "itself"]
+        is_cut_short = self.running() or any(end.cause != "itself" for end in ends)
+        return own[0] if own else _KILLED if is_cut_short else self._job.launcher_code or 0
+
+    def _dispatch(self, member: Member, message: Message) -> None:
+        match message:
+            case Hello(role="supervisor", rank=None) if self._job.size > 1:
+                raise LaunchError(
+                    f"`{self._job.launcher_command()}` does not tell its processes their ranks, "
+                    "so it is no MPI launcher that we know. Correct --hpc-launcher."
+                )
+            case Output(stream, text):
+                self._output[stream][member.rank].append(text)
+                self._characters += len(text)
+                if self._characters > MAX_OUTPUT_CHARACTERS:
+                    raise ProgramError(
+                        f"printed more than the limit of {MAX_OUTPUT_CHARACTERS >> 20} MiB. "
+                        "Have it write to a file instead."
+                    )
+            case Ended():
+                self._ends[member.rank] = message
+                if message.code != 0:
+                    self._begin_grace()
+
+    def _begin_grace(self) -> None:
+        self._end_of_grace = min(self._end_of_grace, time.monotonic() + self._grace)

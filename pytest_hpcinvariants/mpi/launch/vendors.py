@@ -1,4 +1,8 @@
-"""Finds the launcher that belongs to the MPI library which mpi4py loads."""
+"""Finds the launcher that belongs to the MPI library which mpi4py loads.
+
+Another library's `mpiexec` starts worlds of one rank each, so the first on PATH will not do.
+All that we know of particular MPI libraries' launchers is in this module.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,8 @@ import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from pytest_hpcinvariants.mpi.launch.errors import LaunchError, NoMpiError
+
 #: Lets Open MPI 4 and 5 run as root and on too few cores, whoever builds the command.
 PERMISSIONS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -24,23 +30,18 @@ PERMISSIONS = {
 
 _PROBE_SECONDS = 60
 _PROBE = """
-import contextlib, json, mpi4py
+import contextlib, json, os
+answer = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)  # what the library prints must not mix with the answer
+import mpi4py
 mpi4py.rc.initialize = False
 from mpi4py import MPI
 libraries = []
 with contextlib.suppress(OSError), open("/proc/self/maps") as maps:
     libraries = [line.split(None, 5)[-1].strip() for line in maps if "/libmpi" in line]
 name, version = MPI.get_vendor()
-print(json.dumps([name, ".".join(map(str, version)), libraries[:1]]))
+print(json.dumps([name, ".".join(map(str, version)), libraries[:1]]), file=answer, flush=True)
 """
-
-
-class LaunchError(Exception):
-    """Ranks could not be started. The message gives the cause and the remedy."""
-
-
-class NoMpiError(LaunchError):
-    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +53,18 @@ class Vendor:
     launchers: tuple[str, ...] = ("mpiexec", "mpirun")
     flags: tuple[str, ...] = ()
     hostfile_flag: str = "-f"
+    #: Whether its launcher is known to accept ranks that were forked by another process.
+    allows_fork: bool = False
 
 
 VENDORS = [
-    Vendor("MPICH", "mpich", "HYDRA", ("mpiexec.mpich", "mpiexec.hydra", "mpiexec", "mpirun")),
+    Vendor(
+        "MPICH",
+        "mpich",
+        "HYDRA",
+        ("mpiexec.mpich", "mpiexec.hydra", "mpiexec", "mpirun"),
+        allows_fork=True,
+    ),
     Vendor("Intel MPI", "impi-rt", r"Intel\(R\) MPI", ("mpiexec.hydra", "mpiexec", "mpirun")),
     Vendor(
         "Open MPI",
@@ -65,6 +74,7 @@ VENDORS = [
         # Unbound, or every pool would be pinned to the same first cores.
         flags=("--oversubscribe", "--bind-to", "none"),
         hostfile_flag="--hostfile",
+        allows_fork=True,
     ),
 ]
 
@@ -93,7 +103,8 @@ class Installation:
             defaults["I_MPI_PIN"] = "0"
         if self.vendor.name == "Open MPI" and self.is_wheel and one_host:
             # Probing for networks takes over a second. A site's own build is left as tuned.
-            defaults |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"}
+            shared_memory = "vader" if self.version.startswith("4.") else "sm"
+            defaults |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": f"self,{shared_memory},tcp"}
         return defaults
 
 
@@ -125,7 +136,7 @@ def _only_wheel(environ: Mapping[str, str]) -> Installation | None:
 def _probe(environ: Mapping[str, str]) -> Installation:
     probe = _run([sys.executable, "-c", _PROBE], environ)
     if probe.returncode != 0:
-        lines = probe.stdout.strip().splitlines()
+        lines = probe.stderr.strip().splitlines()
         cause = next((line for line in reversed(lines) if "Error" in line), " ".join(lines[-1:]))
         raise NoMpiError(
             f"mpi4py cannot load an MPI library ({cause}). Load your system's MPI, or install one "
@@ -134,7 +145,8 @@ def _probe(environ: Mapping[str, str]) -> Installation:
     name, version, libraries = json.loads(probe.stdout.strip().splitlines()[-1])
     vendor = next((vendor for vendor in VENDORS if vendor.name == name), Vendor(name, "", ""))
     for candidate in _candidates(vendor, libraries, environ):
-        if re.search(vendor.banner, _run([candidate, "--version"], environ).stdout):
+        banner = _run([candidate, "--version"], environ)
+        if re.search(vendor.banner, banner.stdout + banner.stderr):
             return Installation(vendor, version, candidate)
     return Installation(vendor, version, None)
 
@@ -153,12 +165,11 @@ def _run(argv: list[str], environ: Mapping[str, str]) -> subprocess.CompletedPro
             argv,
             env=environ,
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            capture_output=True,
             text=True,
             errors="replace",
             timeout=_PROBE_SECONDS,
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        return subprocess.CompletedProcess(argv, 1, f"{type(error).__name__}: {argv[0]}")
+        return subprocess.CompletedProcess(argv, 1, "", f"{type(error).__name__}: {argv[0]}")

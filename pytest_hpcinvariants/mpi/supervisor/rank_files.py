@@ -1,6 +1,6 @@
-"""What a rank leaves behind as it runs, in files that outlive it and that its keeper shares.
+"""The nameless files and pipes that a rank shares with its supervisor.
 
-The keeper imports this module without the package, so it uses the standard library alone.
+What the rank writes there survives its crash, and can be read while it is stuck.
 """
 
 from __future__ import annotations
@@ -8,38 +8,65 @@ from __future__ import annotations
 import fcntl
 import os
 import signal
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
-# Ignored by default, so that it harms no rank that cannot answer yet, or any more.
-STACK_SIGNAL = signal.SIGURG
-#: Starts the line in which a rank says why it is about to end.
-ENDING = "Ending: "
-FATAL = "Fatal Python error: "
+from pytest_hpcinvariants.mpi.supervisor.messages import Phase, RankState
+
+#: Hardly any program or library uses the last real-time signal.
+INTERRUPT_SIGNAL = signal.NSIG - 1
+#: Follows a stack that is known to be whole.
+END_OF_STACK = "\0"
 MAX_OUTPUT_BYTES = 128 * 1024
 _PHASE_BYTES = 16
 
 
-class Traces(NamedTuple):
-    """Descriptors of nameless files."""
+class RankFiles(NamedTuple):
+    """Descriptors."""
 
     stdout: int
     stderr: int
+    #: A stack that the supervisor asked for.
     stack: int
-    phase: int
+    #: The stack at which the rank ended.
+    crash: int
+    #: The phase, and then the last call.
+    progress: int
+    #: Two pipes that ask for a stack. See `stack_service`.
+    asked: int
+    ask: int
+    asked_without_gil: int
+    ask_without_gil: int
 
     @classmethod
-    def create(cls) -> Traces:
-        traces = cls(*(nameless_file() for _ in cls._fields))
-        for descriptor in (traces.stdout, traces.stderr, traces.stack):
+    def create(cls) -> RankFiles:
+        # Output may be large. The rest must work even when the disk is full.
+        files = [_disk_file(), _disk_file(), memory_file(), memory_file()]
+        for descriptor in files:
             # Writers then need not know that a reader has emptied the file.
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
-        return traces
+        return cls._make([*files, memory_file(), *os.pipe(), *os.pipe()])
 
-    def set_phase(self, phase: str) -> None:
-        os.pwrite(self.phase, phase.encode().ljust(_PHASE_BYTES), 0)
+    def set_phase(self, phase: Phase) -> None:
+        os.pwrite(self.progress, phase.encode().ljust(_PHASE_BYTES), 0)
 
-    def get_phase(self) -> str:
-        return os.pread(self.phase, _PHASE_BYTES, 0).decode().strip() or "start"
+    def set_last_call(self, name: str, argument: int) -> None:
+        os.pwrite(self.progress, f"{name} {argument:d}".encode(), _PHASE_BYTES)
+
+    def phase(self) -> Phase:
+        phase = os.pread(self.progress, _PHASE_BYTES, 0).decode().strip(" \0")
+        return cast(Phase, phase or "start")
+
+    def state(self, stack_file: int) -> RankState:
+        last_call: Any
+        last_call, _, argument = os.pread(self.progress, 128, _PHASE_BYTES).decode().partition(" ")
+        return RankState(
+            phase=self.phase(),
+            stack=read_text(stack_file),
+            stdout=read_text(self.stdout),
+            stderr=read_text(self.stderr),
+            last_call=last_call,
+            last_argument=int(argument or 0),
+        )
 
 
 def size_of(descriptor: int) -> int:
@@ -57,12 +84,13 @@ def read_text(descriptor: int, start: int = 0, end: int | None = None) -> str:
     return f"{first}\n[... {left_out:,} bytes left out ...]\n{last}"
 
 
-def nameless_file() -> int:
-    try:
-        folder = os.environ.get("TMPDIR") or "/tmp"
-        return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
-    except (AttributeError, OSError):
-        import tempfile  # slow to import, and every rank's start waits for it
+def memory_file() -> int:
+    # Builds of Python for old C libraries, such as conda's, lack the call.
+    return os.memfd_create("hpcinvariants") if hasattr(os, "memfd_create") else _disk_file()
 
-        with tempfile.TemporaryFile() as file:
-            return os.dup(file.fileno())
+
+def _disk_file() -> int:
+    import tempfile  # slow to import, and a forked supervisor has it already
+
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,24 +1,31 @@
 """The `mpi` marker: its options and fixtures, and which part this process plays.
 
-controller   the pytest that the user started; it sends marked tests to pools of ranks
-rank         a member of such a pool
-in place     one of the processes of `mpiexec -n 4 pytest`
+    controller/   the pytest that the user started; it sends marked tests to pools of ranks
+    rank/         a member of such a pool
+    in_place/     one of the processes of `mpiexec -n 4 pytest`
+
+The modules beside this one are used by all three. docs/architecture.md follows one test through.
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Generator, Sequence
 
 import pytest
 
-from pytest_hpcinvariants.mpi.launch.placement import RANK_VARIABLE
-from pytest_hpcinvariants.plugins.mpi import compat, fixtures, marker, parameters, settings
-from pytest_hpcinvariants.plugins.mpi.test_ids import COLLECTED, DESELECTED
+from pytest_hpcinvariants.plugins.mpi import (
+    arguments,
+    compat,
+    fixtures,
+    marker,
+    parameters,
+    selection,
+    settings,
+)
+from pytest_hpcinvariants.plugins.mpi.controller import collecting
+from pytest_hpcinvariants.plugins.mpi.keys import COLLECTED, DESELECTED, ROLE
 from pytest_hpcinvariants.plugins.options import misuse, refuse_late_marker
 from pytest_hpcinvariants.plugins.ranks import WORLD
-
-_ROLE = "hpcinvariants-role"
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -32,11 +39,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None, None, None]:
-    # Removed, so that a pytest which a test starts is not taken for this rank.
-    if descriptors := os.environ.pop(RANK_VARIABLE, None):
-        from pytest_hpcinvariants.plugins.mpi.rank.plugin import PoolRank
-
-        early_config.pluginmanager.register(PoolRank(early_config, descriptors), _ROLE)
+    arguments.read_files(early_config, args)
     yield
     compat.accept_old_options(parser, args)
 
@@ -45,11 +48,16 @@ def pytest_load_initial_conftests(
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.HELP)
     compat.register_markers(config)
-    is_free = not config.pluginmanager.has_plugin(_ROLE) and not hasattr(config, "workerinput")
-    if settings.read(config).in_place and is_free:
+    plugins = config.pluginmanager
+    is_in_place = settings.read(config).in_place and not hasattr(config, "workerinput")
+    if plugins.has_plugin(ROLE):  # a rank of a pool
+        return
+    if is_in_place:
         from pytest_hpcinvariants.plugins.mpi.in_place.plugin import InPlace
 
-        config.pluginmanager.register(InPlace(config), _ROLE)
+        plugins.register(InPlace(config), ROLE)
+    else:
+        plugins.register(collecting.Collecting(config), ROLE)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -74,24 +82,16 @@ def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, None, None]:
     config.stash[COLLECTED] = list(items)
+    selection.label_rank_counts(config, items)
     yield
-    compat.select(config, items)
+    selection.select(config, items)
+    selection.warn_of_unread_markers(config, items)
 
 
 def pytest_deselected(items: Sequence[pytest.Item]) -> None:
     for item in items:
         if isinstance(item, pytest.Item):  # some plugins pass stand-ins
             item.config.stash.setdefault(DESELECTED, []).append(item)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_finish(session: pytest.Session) -> None:
-    plugins = session.config.pluginmanager
-    if not plugins.has_plugin(_ROLE) and any(map(marker.is_marked, session.items)):
-        from pytest_hpcinvariants.plugins.mpi.controller.plugin import Controller
-        from pytest_hpcinvariants.plugins.mpi.controller.pools import LaunchedPools
-
-        plugins.register(Controller(session, LaunchedPools(session)), _ROLE)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -113,6 +113,6 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_hpc_launch_command(config: pytest.Config, n: int, argv: list[str]) -> list[str]:
-    from pytest_hpcinvariants.plugins.mpi.controller.launching import site_of
+    from pytest_hpcinvariants.plugins.mpi.controller.launching import launcher_of
 
-    return site_of(config).default_command(n, argv)
+    return launcher_of(config).default_command(n, argv)

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_hpcinvariants.plugins.mpi import settings
-from pytest_hpcinvariants.plugins.options import bind_marker
+from pytest_hpcinvariants.plugins.options import bind_marker, get_ini
 from pytest_hpcinvariants.plugins.ranks import WORLD
 
 _NAMES = pytest.StashKey[tuple[str, ...]]()
@@ -26,7 +26,7 @@ _RIVALS = [
 
 def add_options(parser: pytest.Parser) -> None:
     help = "Read the `parallel` marker as mpi-pytest does."
-    parser.addini("hpc_parallel_marker", help, type="bool", default=False)
+    parser.addini("hpc_parallel_marker", help, type="bool", default=None)
 
 
 def accept_old_options(parser: pytest.Parser, args: list[str]) -> None:
@@ -50,7 +50,7 @@ def register_markers(config: pytest.Config) -> None:
 
 def marker_names(config: pytest.Config) -> tuple[str, ...]:
     if _NAMES not in config.stash:
-        parallel = config.getini("hpc_parallel_marker")
+        parallel = get_ini(config, "hpc_parallel_marker")
         config.stash[_NAMES] = ("mpi", "parallel") if parallel else ("mpi",)
     return config.stash[_NAMES]
 
@@ -81,16 +81,13 @@ def translate(mark: pytest.Mark) -> tuple[pytest.Mark, dict[str, Any]]:
     return pytest.mark.mpi(*mark.args, **ours).mark, meaning
 
 
-def select(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if config.getoption("only_mpi", False):
-        for item in items:
-            if not any(item.get_closest_marker(name) for name in marker_names(config)):
-                item.add_marker(pytest.mark.skip(reason="--only-mpi was given"))
+def is_active(config: pytest.Config, plugin: str) -> bool:
+    return config.pluginmanager.get_plugin(plugin) is not None
 
 
 def expects_ranks(item: pytest.Item) -> bool:
     """True for an unmarked test that pytest-mpi would have served under `mpiexec`."""
-    if item.config.pluginmanager.get_plugin("pytest_mpi") is not None:
+    if is_active(item.config, "pytest_mpi"):
         return False
     markers = map(item.get_closest_marker, ["mpi_skip", "mpi_break", "mpi_xfail"])
     return any(markers) or not _FOLDERS.isdisjoint(getattr(item, "fixturenames", ()))
@@ -106,8 +103,8 @@ def apply_on_rank(item: pytest.Item) -> None:
 def rival(item: pytest.Item) -> str | None:
     """The complaint, if another plugin would skip this test or take it over."""
     for name, distribution, marker in _RIVALS:
-        is_active = item.config.pluginmanager.get_plugin(name) is not None
-        if is_active and marker in marker_names(item.config) and item.get_closest_marker(marker):
+        is_read = marker in marker_names(item.config) and is_active(item.config, name)
+        if is_read and item.get_closest_marker(marker):
             return (
                 f"{distribution} also acts on the {marker} marker, and would skip this test or "
                 f"take it over. Uninstall it, or pass `-p no:{name}`."

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_hpcinvariants.plugins.mpi.keys import SHARED_FOLDER
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.plugins.ranks import WORLD
 
@@ -15,9 +16,6 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
     from pytest_hpcinvariants.plugins.mpi.programs import Mpiexec
-
-#: On a rank: the running test's folder, or None if the ranks share no file system there.
-SHARED_FOLDER = pytest.StashKey[Path | None]()
 
 
 class _NeedsRanks(Exception):

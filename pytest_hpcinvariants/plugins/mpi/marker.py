@@ -1,4 +1,4 @@
-"""Reads the `mpi` marker, and makes one test for each rank count."""
+"""Reads the `mpi` marker into a `Spec`, and makes one test for each rank count."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
@@ -38,40 +38,57 @@ class Spec:
     isolate: bool
     env: Mapping[str, str]
     gpus: int
-    sanitize: bool | None
+    sanitize: bool | Literal["native"] | None
 
     def size(self, config: pytest.Config) -> int:
         return self.n or max(self.min_size, settings.read(config).ranks)
 
 
 def is_marked(item: pytest.Item) -> bool:
-    return bool(_markers(item))
+    """Whether this test runs on ranks: by a marker, or under --hpc-all."""
+    if _markers(item):
+        return True
+    is_test = isinstance(item, pytest.Function | pytest.DoctestItem)
+    starts_ranks_itself = "mpiexec" in getattr(item, "fixturenames", ())
+    return settings.read(item.config).all_on_ranks and is_test and not starts_ranks_itself
+
+
+def is_bare(item: pytest.Item) -> bool:
+    """True if only markers with no arguments send this test to ranks."""
+    marks = _markers(item)
+    return bool(marks) and all(map(_is_bare, marks))
 
 
 def spec_of(item: pytest.Item) -> Spec:
-    """Raises `ValueError`, with the remedy, for a marker that makes no sense."""
+    """Like `read_spec`, once collection is over and no more markers can come."""
     if _SPEC not in item.stash:
-        arguments = _arguments(item)
-        if _is_list(arguments.get("n")):
-            counts = _counts(arguments["n"])
-            arguments["n"] = _parameters(item).get(_PARAMETER, counts[0] if counts[1:] == [] else 0)
-            if not arguments["n"]:
-                raise ValueError(
-                    "a list for n makes several tests, so the marker must be there before they "
-                    "are collected: put it on the function, the class or the module"
-                )
-        elif _parameters(item).get(_PARAMETER, arguments.get("n")) != arguments.get("n"):
-            raise ValueError("a list for n and a parameter's own n conflict: keep one of them")
-        item.stash[_SPEC] = make_spec(item.config, arguments)
+        item.stash[_SPEC] = read_spec(item)
     return item.stash[_SPEC]
+
+
+def read_spec(item: pytest.Item) -> Spec:
+    """Raises `ValueError`, with the remedy, for a marker that makes no sense."""
+    arguments = _arguments(item)
+    if _is_list(arguments.get("n")):
+        counts = _counts(arguments["n"])
+        arguments["n"] = _parameters(item).get(_PARAMETER, counts[0] if counts[1:] == [] else 0)
+        if not arguments["n"]:
+            raise ValueError(
+                "a list for n makes several tests, so the marker must be there before they "
+                "are collected: put it on the function, the class or the module"
+            )
+    elif _parameters(item).get(_PARAMETER, arguments.get("n")) != arguments.get("n"):
+        raise ValueError("a list for n and a parameter's own n conflict: keep one of them")
+    return make_spec(item.config, arguments)
 
 
 def make_spec(config: pytest.Config, arguments: Mapping[str, Any]) -> Spec:
     defaults = settings.read(config)
     given = {keyword: value for keyword, value in arguments.items() if value is not None}
-    for switch in ("isolate", "sanitize"):
-        if not isinstance(given.get(switch, False), bool):
-            raise ValueError(f"{switch}={given[switch]!r} must be True or False")
+    if not isinstance(given.get("isolate", False), bool):
+        raise ValueError(f"isolate={given['isolate']!r} must be True or False")
+    if not isinstance(sanitize := given.get("sanitize", False), bool) and sanitize != "native":
+        raise ValueError(f'sanitize={sanitize!r} must be True or False, or "native"')
     try:
         timeout = parse_duration(given.get("timeout", defaults.timeout), "timeout")
     except TypeError as error:
@@ -132,7 +149,12 @@ def _markers(item: pytest.Item) -> list[pytest.Mark]:
     marks = list(item.callspec.marks) if hasattr(item, "callspec") else []
     for node in reversed(item.listchain()):
         marks += _subclass_first(node) if isinstance(node, pytest.Class) else node.own_markers
-    return [mark for mark in marks if mark.name in names]
+    takes_bare = settings.read(item.config).bare_marker
+    return [mark for mark in marks if mark.name in names and (takes_bare or not _is_bare(mark))]
+
+
+def _is_bare(mark: pytest.Mark) -> bool:
+    return mark.name == "mpi" and not mark.args and not mark.kwargs
 
 
 def _subclass_first(node: pytest.Class) -> list[pytest.Mark]:

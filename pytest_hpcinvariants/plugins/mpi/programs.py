@@ -1,20 +1,26 @@
-"""The `mpiexec` fixture."""
+"""The `mpiexec` fixture, which runs any program under the run's launcher and budgets."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pytest
 
+from pytest_hpcinvariants.mpi.launch.errors import LaunchError, NotEnoughResources
 from pytest_hpcinvariants.mpi.launch.placement import without_placement
-from pytest_hpcinvariants.mpi.launch.program import CompletedProgram, ProgramError, run_program
-from pytest_hpcinvariants.mpi.launch.vendors import LaunchError, resolve_program
+from pytest_hpcinvariants.mpi.launch.program import (
+    CompletedProgram,
+    ProgramError,
+    run_program,
+    with_python_hook,
+)
+from pytest_hpcinvariants.mpi.launch.vendors import resolve_program
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.mpi import marker, settings
-from pytest_hpcinvariants.plugins.mpi.controller.launching import site_of
-from pytest_hpcinvariants.plugins.mpi.controller.pool import NotEnoughResources
+from pytest_hpcinvariants.plugins.mpi.controller.launching import launcher_of
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.plugins.ranks import WORLD
 from pytest_hpcinvariants.units import Quantity
@@ -49,11 +55,14 @@ class Mpiexec:
         folder = Path(cwd or ".").resolve()
         if not folder.is_dir():
             raise ValueError(f"cwd={cwd!r} is not a folder")
-        site = site_of(config)
-        site.free_slots()
+        launcher = launcher_of(config)
+        launcher.free_slots()
+        spec = dataclasses.replace(
+            spec, env={**spec.env, **with_python_hook({**environ, **spec.env})}
+        )
         try:
-            order = {"argv": words, "is_pytest": False, "live": True}
-            completed = run_program(site.launch(spec, order, environ, folder), spec.timeout)
+            job = launcher.launch(spec, words, environ, folder)
+            completed = run_program(job, spec.timeout, settings.read(config).grace)
         except NotEnoughResources as shortage:
             raise pytest.skip.Exception(str(shortage)) from None
         except (LaunchError, ProgramError) as error:

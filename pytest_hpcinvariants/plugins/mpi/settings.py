@@ -1,4 +1,4 @@
-"""The run's MPI options."""
+"""The run's MPI options. Every process reads them for itself, from the same arguments."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 import pytest
 
 from pytest_hpcinvariants.mpi.launch.placement import placement
-from pytest_hpcinvariants.plugins.options import add_option, get_option
+from pytest_hpcinvariants.plugins.options import add_option, get_ini, get_option
 from pytest_hpcinvariants.units import parse_duration
 
 #: A typing mistake must not become a fork bomb.
@@ -28,10 +29,17 @@ class Settings:
     ranks: int
     max_ranks: int
     timeout: float
+    grace: float
     isolate: bool
+    all_on_ranks: bool
+    only_ranks: frozenset[int] | None
+    bisect: bool
+    start: Literal["auto", "fork", "spawn"]
+    preload: list[str]
     launcher: list[str] | None
     hostfile: Path | None
     gpus: int | None
+    bare_marker: bool
     #: A launcher started this pytest, so we launch nothing.
     in_place: bool
 
@@ -45,7 +53,32 @@ def add_options(parser: pytest.Parser) -> None:
         'Time limit of a test on ranks, in seconds or as "2 min"; 0 for none (default: 300).',
         "TIME",
     )
+    add_option(
+        parser,
+        "--hpc-grace",
+        "How long other ranks may go on after one has failed (default: 2 s).",
+        "TIME",
+    )
     add_option(parser, "--hpc-isolate", "Start fresh ranks for every test.")
+    add_option(parser, "--hpc-all", "Run unmarked tests on --hpc-ranks ranks too.")
+    add_option(
+        parser,
+        "--hpc-only-ranks",
+        "Select tests by their rank counts, as in 1,3. A test on no ranks counts as 1.",
+        "COUNTS",
+    )
+    add_option(
+        parser, "--hpc-bisect", "When a test fails on used ranks, find the earlier test to blame."
+    )
+    add_option(
+        parser,
+        "--hpc-start",
+        "How ranks start: fork, spawn, or auto, which forks where no test can tell (default).",
+        "METHOD",
+    )
+    parser.addini("hpc_preload", "Modules to import once, before ranks are forked.", "args")
+    help = "Whether an mpi marker with no arguments asks for ranks (default: true)."
+    parser.addini("hpc_bare_marker", help, "bool", default=True)
     add_option(
         parser,
         "--hpc-launcher",
@@ -79,11 +112,18 @@ def _read(config: pytest.Config) -> Settings:
         ranks=get_option(config, "--hpc-ranks", _count(1), 2),
         max_ranks=get_option(config, "--hpc-max-ranks", _count(0), MAX_RANKS),
         timeout=get_option(config, "--hpc-timeout", lambda v: parse_duration(v, "timeout"), 300.0),
+        grace=get_option(config, "--hpc-grace", lambda v: parse_duration(v, "grace"), 2.0),
         isolate=get_option(config, "--hpc-isolate", bool, False),
+        all_on_ranks=get_option(config, "--hpc-all", bool, False),
+        only_ranks=get_option(config, "--hpc-only-ranks", _counts, None),
+        bisect=get_option(config, "--hpc-bisect", bool, False),
+        start=get_option(config, "--hpc-start", _start_method, "auto"),
+        preload=get_ini(config, "hpc_preload"),
+        bare_marker=get_ini(config, "hpc_bare_marker"),
         launcher=launcher,
         hostfile=hostfile,
         gpus=get_option(config, "--hpc-gpus", _count(0), None),
-        # A shell from `srun --pty` is a job of one, in which a launcher may well be wanted.
+        # `srun -n 1 script.sh` is a job of one, in which a launcher may well be wanted.
         in_place=place is not None and not (launcher and place.size == 1),
     )
 
@@ -93,6 +133,17 @@ def _split_launcher(template: str) -> list[str]:
     if not words:
         raise ValueError('give a command, such as "srun --mpi=pmi2 -n {n}"')
     return words if any("{n}" in word for word in words) else [*words, "-n", "{n}"]
+
+
+def _start_method(text: str) -> Literal["auto", "fork", "spawn"]:
+    match text:
+        case "auto" | "fork" | "spawn":
+            return text
+    raise ValueError(f"{text!r} is not auto, fork or spawn")
+
+
+def _counts(text: str) -> frozenset[int]:
+    return frozenset(map(_count(1), text.split(",")))
 
 
 def _count(least: int) -> Callable[[str], int]:

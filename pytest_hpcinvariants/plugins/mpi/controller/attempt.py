@@ -1,65 +1,106 @@
-"""What the ranks of a pool said about one test."""
+"""What the ranks of a pool have said about one order, and how long we will wait for the rest."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
+import time
 from typing import Literal
 
-from pytest_hpcinvariants.mpi.channel import Message
+import pytest
+
+from pytest_hpcinvariants.mpi.supervisor.messages import RankState
+from pytest_hpcinvariants.plugins.mpi import protocol
+from pytest_hpcinvariants.plugins.ranks import Conversation
+
+#: Each rank's reports, or some of them.
+Said = list[tuple[int, protocol.PhaseReport]]
 
 
 @dataclasses.dataclass
 class Record:
-    """What one rank said about one test."""
+    """What one rank has said."""
 
-    reports: list[Message] = dataclasses.field(default_factory=list)
-    xfail: Message | None = None
-    done: Message | None = None
-    #: For a rank that did not finish: its phase, stack and output.
-    status: Message | None = None
+    reports: list[protocol.PhaseReport] = dataclasses.field(default_factory=list)
+    xfail: protocol.ExpectsFailure | None = None
+    exit_request: protocol.ExitRequested | None = None
+    done: protocol.Done | None = None
+    #: For a rank that did not finish: what its supervisor saw, if that could be reached.
+    state: RankState | None = None
 
     def ending(self) -> list[tuple[str, str, str]]:
         """Equal for ranks that ended the same way, and empty for one that passed."""
-        return [
-            (report["when"], report["outcome"], report["signature"])
-            for report in self.reports
-            if report["outcome"] != "passed"
-        ]
+        return [(r.when, r.outcome, r.trouble.signature) for r in self.reports if r.trouble]
 
 
 @dataclasses.dataclass
 class Attempt:
-    """One test on one pool."""
+    """One test on one pool, or the end of the wider fixtures that it was the last to use."""
 
+    item: pytest.Item
     records: dict[int, Record]
-    #: Why we stopped waiting, if some rank did not finish.
-    stop: Literal["stranded", "timeout", "death", "exit"] | None = None
+    serial: int = 0
+    timeout: float = 0.0
+    grace: float = 0.0
+    #: The pool's next test, for which the ranks keep their wider fixtures.
+    next_key: str | None = None
+    #: Why we stopped waiting, if some rank did not finish. "stranded" is by another's failure.
+    stop: Literal["stranded", "timeout", "death", "quit"] | None = None
     #: The ranks that died, and the words for it.
     dead: list[int] = dataclasses.field(default_factory=list)
     deaths: str = ""
-    timeout: float = 0.0
     seconds: float = 0.0
-    exit_request: Message | None = None
+    conversations: dict[str, Conversation] = dataclasses.field(default_factory=dict)
+    #: For each rank that is in the debugger: its latest message, with the text not yet shown.
+    debuggers: dict[int, protocol.DebuggerText] = dataclasses.field(default_factory=dict)
+    finished: int = 0
+    _failures: dict[int, str] = dataclasses.field(default_factory=dict)
+    _started: float = math.inf
+    _first_failure: float = math.inf
 
-    def is_plain_pass(self) -> bool:
-        """True if nothing that the controller has yet to judge can fail the test."""
-        return self.left_pool_clean() and not any(
-            record.xfail or record.ending() or any("extra" in each for each in record.reports)
-            for record in self.records.values()
-        )
+    @property
+    def is_finished(self) -> bool:
+        return self.finished == len(self.records)
 
-    def has(self, outcome: str) -> bool:
-        return any(outcome == each[1] for r in self.records.values() for each in r.ending())
+    def restart_clock(self) -> None:
+        self._started = time.monotonic()
+        if self._first_failure < math.inf:
+            self._first_failure = self._started
 
-    def left_traffic(self) -> bool:
-        return any(record.done and record.done["traffic"] for record in self.records.values())
+    def note_failure(self, rank: int, signature: str) -> None:
+        self._failures[rank] = signature
+        self._first_failure = min(self._first_failure, time.monotonic())
+        if len(self._failures) == len(self.records) and len(set(self._failures.values())) == 1:
+            self._first_failure = math.inf  # still in step, so teardown may take its time
 
-    def left_pool_clean(self) -> bool:
-        first = next(iter(self.records.values())).ending()
-        return self.stop is None and all(
-            record.done is not None
-            and not record.done["traffic"]
-            and not record.done["spent"]
-            and record.ending() == first
+    def deadline(self) -> float:
+        return min(self._started + (self.timeout or math.inf), self._first_failure + self.grace)
+
+    def why_late(self) -> Literal["stranded", "timeout"]:
+        return "timeout" if self._first_failure == math.inf else "stranded"
+
+    def said(self) -> Said:
+        return [(rank, each) for rank, record in self.records.items() for each in record.reports]
+
+    def exit_requests(self) -> dict[int, protocol.ExitRequested]:
+        return {rank: r.exit_request for rank, r in self.records.items() if r.exit_request}
+
+    def has_failure(self) -> bool:
+        """An expected one too."""
+        reports = (report for record in self.records.values() for report in record.reports)
+        return any(report.outcome in ("failed", "xfailed") for report in reports)
+
+    def ranks_go_on(self) -> bool:
+        """True if they have all passed, and have gone on to an early order if there is one."""
+        done = self.records[0].done
+        return self.stop is None and done is not None and done.goes_on
+
+    def left_ranks_clean(self) -> bool:
+        """A failure can cut a test off between any two MPI calls, even at one line on all ranks."""
+        if self.ranks_go_on():
+            return True
+        first = self.records[0].ending()
+        return (self.stop is None and not self.has_failure() and not self.exit_requests()) and all(
+            record.done is not None and not record.done.is_dirty and record.ending() == first
             for record in self.records.values()
         )

@@ -1,4 +1,7 @@
-"""Turns the run's options and hooks into launches, within the budgets."""
+"""Turns the run's options and hooks into launches, within the budgets.
+
+Pools and the `mpiexec` fixture both start their ranks here.
+"""
 
 from __future__ import annotations
 
@@ -10,28 +13,33 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hpcinvariants.mpi.channel import Message
-from pytest_hpcinvariants.mpi.launch import gpus, placement
-from pytest_hpcinvariants.mpi.launch import vendors as launcher
+from pytest_hpcinvariants.mpi.launch import gpus, placement, vendors
+from pytest_hpcinvariants.mpi.launch.errors import LaunchError, NotEnoughResources
 from pytest_hpcinvariants.mpi.launch.job import Job, Launch
-from pytest_hpcinvariants.mpi.launch.vendors import Installation, LaunchError
+from pytest_hpcinvariants.mpi.launch.vendors import Installation
+from pytest_hpcinvariants.mpi.supervisor.messages import Start
 from pytest_hpcinvariants.plugins.mpi import settings
-from pytest_hpcinvariants.plugins.mpi.controller.pool import NotEnoughResources
+from pytest_hpcinvariants.plugins.mpi.controller.live_output import wants_live_output
 from pytest_hpcinvariants.plugins.mpi.marker import Spec
 
-_SITE = pytest.StashKey["Site"]()
+_LAUNCHER = pytest.StashKey["Launcher"]()
 _SCHEDULERS_LAUNCHERS = {"srun", "jsrun", "aprun", "flux", "ibrun"}
 
 
-class Site:
+def inherited_environment() -> dict[str, str]:
+    # Given explicitly, it also leaves out what an MPI_Init in this process has set from C.
+    environ = placement.without_placement(os.environ)
+    environ.pop("PYTEST_CURRENT_TEST", None)
+    return environ
+
+
+class Launcher:
     """Where and how this run starts ranks."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._settings = settings.read(config)
-        # Given explicitly, it also leaves out what an MPI_Init in this process has set from C.
-        self.environ = placement.without_placement(os.environ)
-        self.environ.pop("PYTEST_CURRENT_TEST", None)
+        self.environ = inherited_environment()
         #: Closes idle pools. The controller sets it, for `mpiexec` calls that need their slots.
         self.free_slots: Callable[[], None] = lambda: None
         self.counts_slots = placement.in_allocation(self.environ) or any(
@@ -67,12 +75,25 @@ class Site:
                 f"needs {n} ranks, and --hpc-max-ranks is {self._settings.max_ranks}"
             )
         if spec.gpus and self._is_one_host():  # other hosts' keepers check for themselves
-            try:
-                gpus.assign(spec.gpus, n - 1, self._settings.gpus, {**self.environ, **spec.env})
-            except gpus.TooFewGpus as shortage:
-                raise NotEnoughResources(str(shortage)) from None
+            gpus.assign(spec.gpus, n - 1, self._settings.gpus, {**self.environ, **spec.env})
 
-    def launch(self, spec: Spec, order: Message, environ: dict[str, str], cwd: Path) -> Job:
+    def why_untested_with_fork(self) -> str | None:
+        """None if this is a launcher on which forked ranks are known to behave."""
+        if not self._is_one_host():
+            return "a launcher, a host file or a scheduler may put them on other hosts"
+        vendor = self._installation().vendor
+        return None if vendor.allows_fork else f"that is not tested with {vendor.name}"
+
+    def launch(
+        self,
+        spec: Spec,
+        argv: list[str],
+        environ: dict[str, str],
+        cwd: Path,
+        rank_setup: str | None = None,
+        template: str | None = None,
+    ) -> Job:
+        """With `rank_setup` the program is a pytest of ours, which `template` may fork."""
         n = spec.size(self._config)
         self.check_budgets(spec)
         if self._settings.in_place:
@@ -80,19 +101,24 @@ class Site:
                 "xdist's workers cannot be ranks, nor launch any from inside a job step: "
                 "run pytest without mpiexec or srun, or without -n"
             )
-        defaults = dict(launcher.PERMISSIONS)
+        defaults = dict(vendors.PERMISSIONS)
         if self._settings.launcher is None:
             with contextlib.suppress(LaunchError):  # a site's hook may not need it
                 defaults |= self._installation().defaults(self._is_one_host() and not spec.gpus)
-        launch = Launch(
-            size=n,
-            command=lambda argv: self._command(n, argv),
+        if environ.get("SLURM_EXPORT_ENV", "ALL") != "ALL":
+            environ = {**environ, "SLURM_EXPORT_ENV": "ALL"}  # or srun would not pass the secret
+        order = Start(
+            argv=argv,
+            cwd=str(cwd),
             environ={**defaults, **environ, **spec.env},
-            cwd=cwd,
-            tcp=not self._is_one_host(),
+            overrides=dict(spec.env),
+            gpus=spec.gpus,
+            gpus_on_host=self._settings.gpus,
+            is_live=rank_setup is None or wants_live_output(self._config),
+            rank_setup=rank_setup,
         )
-        gpu_order = {"gpus": spec.gpus, "gpu_count": self._settings.gpus}
-        return Job.launch(launch, {**order, **gpu_order, "cwd": str(cwd), "env": spec.env})
+        launch = Launch(n, lambda argv: self._command(n, argv), not self._is_one_host(), template)
+        return Job.launch(launch, order)
 
     def _command(self, n: int, argv: list[str]) -> list[str]:
         try:
@@ -125,12 +151,12 @@ class Site:
     @functools.cached_property
     def _search_result(self) -> Installation | LaunchError:
         try:
-            return launcher.find_installation(self.environ)
+            return vendors.find_installation(self.environ)
         except LaunchError as error:
             return error
 
 
-def site_of(config: pytest.Config) -> Site:
-    if _SITE not in config.stash:
-        config.stash[_SITE] = Site(config)
-    return config.stash[_SITE]
+def launcher_of(config: pytest.Config) -> Launcher:
+    if _LAUNCHER not in config.stash:
+        config.stash[_LAUNCHER] = Launcher(config)
+    return config.stash[_LAUNCHER]

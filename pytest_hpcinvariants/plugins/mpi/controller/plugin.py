@@ -1,52 +1,57 @@
-"""Runs each marked test on a pool, and reports it as one ordinary result."""
+"""Takes each test on ranks over from pytest, and reports it as one ordinary result."""
 
 from __future__ import annotations
 
-import weakref
+import itertools
 from collections.abc import Generator
-from typing import NamedTuple
+from typing import Any
 
 import pytest
 
-from pytest_hpcinvariants.mpi.launch.vendors import LaunchError, NoMpiError
+from pytest_hpcinvariants.mpi.launch.errors import LaunchError, NoMpiError, NotEnoughResources
 from pytest_hpcinvariants.plugins import pytest_private
-from pytest_hpcinvariants.plugins.checks import checks_for
-from pytest_hpcinvariants.plugins.mpi import compat, marker
-from pytest_hpcinvariants.plugins.mpi.controller.merging import Verdict, new_report
-from pytest_hpcinvariants.plugins.mpi.controller.pool import NotEnoughResources, Pool
-from pytest_hpcinvariants.plugins.mpi.controller.pools import Pools, Problem
-from pytest_hpcinvariants.plugins.mpi.controller.rendering import Explanation
-from pytest_hpcinvariants.plugins.mpi.parameters import shuffled_keys
-from pytest_hpcinvariants.plugins.mpi.rank_warnings import replay_warnings
-from pytest_hpcinvariants.plugins.mpi.test_ids import DESELECTED, key_of
+from pytest_hpcinvariants.plugins.checks import register_judge
+from pytest_hpcinvariants.plugins.mpi import marker
+from pytest_hpcinvariants.plugins.mpi.controller import details, doubts, other_plugins
+from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt
+from pytest_hpcinvariants.plugins.mpi.controller.merging import Merger, not_run
+from pytest_hpcinvariants.plugins.mpi.controller.pool import Pool
+from pytest_hpcinvariants.plugins.mpi.controller.pools import LaunchedPools, Pools
+from pytest_hpcinvariants.plugins.mpi.controller.problems import (
+    HOW_TO_FIND_THE_CAUSE,
+    list_tests,
+    report_problems,
+)
+from pytest_hpcinvariants.plugins.mpi.controller.sending import Sender
+from pytest_hpcinvariants.plugins.mpi.test_ids import Doubts
 from pytest_hpcinvariants.wording import format_ranks
 
-_MAX_NAMED = 10
-_WORLD_SIZE_REMEDY = (
-    "Pytest's own process is no rank: there, code that reads the world's size or rank at import "
-    "sees a world of 1. Give the test fixed parameters, with ids that are the same in every "
-    "process, and read comm.size inside it."
+_NEIGHBOURS_NAMED = 3
+_OWN_LABEL = (
+    "The mpi marker ran this test on ranks. If that marker is only this project's own label, set "
+    "`hpc_bare_marker = false` in pytest's configuration."
 )
 
 
-class _Running(NamedTuple):
-    item: pytest.Item
-    pool: Pool
-    #: The same pool's next test.
-    successor: pytest.Item | None
+def take_control(session: pytest.Session, open_questions: Doubts) -> None:
+    pools = LaunchedPools(session)
+    session.config.add_cleanup(lambda: pools.abandon(gently=False))
+    controller = Controller(session, pools)
+    session.config.pluginmanager.register(controller)
+    if not session.config.getoption("collectonly"):
+        doubts.settle(session, open_questions, pools, controller.sender.collection)
 
 
 class Controller:
     def __init__(self, session: pytest.Session, pools: Pools) -> None:
+        self.sender = Sender(session, pools)
         self._session = session
+        self._config = session.config
         self._pools = pools
-        self._keys_by_pool: weakref.WeakKeyDictionary[Pool, set[str]] = weakref.WeakKeyDictionary()
-        self._head_start: _Running | None = None
-        self._accounted_for: set[str] | None = None
+        register_judge(session.config, "benchmark", other_plugins.add_benchmarks)
 
     def pytest_report_collectionfinish(self) -> list[str]:
-        is_quiet = self._session.config.getoption("verbose", 0) < 0
-        if is_quiet or self._session.config.getoption("no_header", False):
+        if self._config.getoption("verbose", 0) < 0 or self._config.getoption("no_header", False):
             return []
         return [f"hpcinvariants: {self._pools.describe()}"]
 
@@ -56,36 +61,36 @@ class Controller:
         try:
             try:
                 result = yield
-            except session.Failed:
+            except (session.Failed, session.Interrupted, pytest.exit.Exception) as stop:
                 self._finish()
+                if isinstance(stop, pytest.exit.Exception) and self._pools.problems:
+                    stop.returncode = stop.returncode or None
                 raise
             self._finish()
             return result
-        finally:
-            self._pools.close(orderly=False)
+        except BaseException as error:
+            # A second Ctrl-C lands in here, and then the ranks are killed at once.
+            self._pools.abandon(gently=isinstance(error, KeyboardInterrupt))
+            raise
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
         if not self._pools.takes(item):
+            self.sender.drop_early_orders()
             return None
-        hooks = item.ihook
-        hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        *reports, teardown = self._run(item, nextitem)
-        for report in reports:
-            hooks.pytest_runtest_logreport(report=report)
-        # Serial tests before this one may have left fixtures open here.
-        last = self._session.shouldfail or self._session.shouldstop
-        ending = pytest.CallInfo.from_call(
-            lambda: pytest_private.end_scopes(item, None if last else nextitem),
-            "teardown",
-            reraise=(KeyboardInterrupt, pytest.exit.Exception),
-        )
-        if ending.excinfo is not None and not teardown.failed:
-            teardown = pytest.TestReport.from_item_and_call(item, ending)
-        hooks.pytest_runtest_logreport(report=teardown)
-        hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        for runs in itertools.count(1):
+            item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+            reports, attempt = self._run(item, nextitem)
+            is_rerun = attempt is not None and self._mark_for_rerun(attempt, reports, runs)
+            if reports:
+                self._report(item, reports, nextitem, is_rerun)
+            item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+            if attempt is not None and attempt.exit_requests():
+                _exit_as_requested(attempt, has_failed=any(report.failed for report in reports))
+            if not is_rerun:
+                break
         return True
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -93,123 +98,106 @@ class Controller:
         """The ranks hand pytest-timeout's limit to us. Its alarm would only break the wait."""
         return self._pools.takes(item) or None
 
-    def _run(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
-        running = self._take_head_start(item)
-        if running is None:
-            try:
-                running = self._begin(item, self._pool_for(item))
-            except NotEnoughResources as shortage:
-                return _not_run(item, skip=str(shortage))
-            except (LaunchError, ValueError) as error:
-                # With no MPI at all, `skipif(not HAVE_MPI)` has no rank to be evaluated on.
-                if isinstance(error, NoMpiError) and (reason := _local_skip_reason(item)):
-                    return _not_run(item, skip=reason)
-                return _not_run(item, error=str(error))
+    def _run(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> tuple[list[pytest.TestReport], Attempt | None]:
+        try:
+            pool, attempt = self.sender.run(item, nextitem)
+        except NotEnoughResources as shortage:
+            return not_run(item, skip=str(shortage)), None
+        except (LaunchError, ValueError) as error:
+            # With no MPI at all, `skipif(not HAVE_MPI)` has no rank to be evaluated on.
+            if isinstance(error, NoMpiError) and (reason := _local_skip_reason(item)):
+                return not_run(item, skip=reason), None
+            return not_run(item, error=str(error)), None
+        merger = Merger(attempt, self._pools.release(attempt))
+        if not merger.has_failed():
+            # As in pytest, a test that ends the run has no result of its own.
+            return [] if attempt.exit_requests() else merger.reports(), attempt
+        return merger.reports(self._remarks(pool, attempt)), attempt
 
-        attempt = running.pool.wait(marker.spec_of(item).timeout)
-        exit_trouble = self._pools.release(item, attempt, is_last=running.successor is None)
-        if attempt.exit_request is not None:
-            pytest.exit(attempt.exit_request["reason"], attempt.exit_request["code"])
-        # The ranks need not idle while we report a pass.
-        is_next = nextitem is not None and nextitem is running.successor
-        if nextitem and is_next and attempt.is_plain_pass() and not compat.rival(nextitem):
-            self._head_start = self._begin(nextitem, running.pool)
-        replay_warnings(item, attempt)
-        return Verdict(item, attempt, exit_trouble).reports()
+    def _remarks(self, pool: Pool, attempt: Attempt) -> list[str]:
+        """What may have caused a failure, other than the test itself."""
+        remarks = (
+            [_OWN_LABEL] if marker.is_bare(attempt.item) and _has_own_label(self._config) else []
+        )
+        is_expected = any(record.xfail for record in attempt.records.values()) or (
+            attempt.has_failure() and all(each.outcome != "failed" for _, each in attempt.said())
+        )
+        if (
+            not is_expected
+            and not attempt.exit_requests()
+            and (blame := self._pools.find_culprit(pool))
+        ):
+            remarks.append(blame)
+        elif attempt.stop in ("death", "timeout") and (earlier := pool.tests[:-1]):
+            remarks.append(
+                "If the cause is not in this test, an earlier one may have left damage. These "
+                f"ranks had run {list_tests(earlier, _NEIGHBOURS_NAMED)}\n{HOW_TO_FIND_THE_CAUSE}"
+            )
+        return remarks
 
-    def _take_head_start(self, item: pytest.Item | None) -> _Running | None:
-        running, self._head_start = self._head_start, None
-        if running is None or running.item is item:
-            return running
-        # A plugin has stopped or reordered the run, so this result is not wanted.
-        attempt = running.pool.wait(marker.spec_of(running.item).timeout)
-        self._pools.release(running.item, attempt, is_last=True)
-        return None
+    def _mark_for_rerun(
+        self, attempt: Attempt, reports: list[pytest.TestReport], runs: int
+    ) -> bool:
+        failed: list[Any] = [report for report in reports if report.failed]
+        if runs > 1:
+            for report in reports:
+                vars(report)["rerun"] = runs - 1
+        if not failed or attempt.exit_requests() or self._session.shouldfail:
+            return False
+        troubles = [trouble for _, trouble in details.troubles(attempt.said())]
+        if not other_plugins.should_rerun(attempt.item, runs, troubles, failed[0].longreprtext):
+            return False
+        # As pytest-rerunfailures does, we report this run up to its first failure.
+        failed[0].outcome, failed[0].rerun = "rerun", runs - 1
+        del reports[reports.index(failed[0]) + 1 :]
+        return True
 
-    def _pool_for(self, item: pytest.Item) -> Pool:
-        marker.spec_of(item)
-        if complaint := compat.rival(item):
-            raise LaunchError(complaint)
-        pool = self._pools.acquire(item)
-        if key_of(item) not in self._keys_of(pool):
-            raise LaunchError(_explain_missing(item, pool))
-        return pool
+    def _report(
+        self,
+        item: pytest.Item,
+        reports: list[pytest.TestReport],
+        nextitem: pytest.Item | None,
+        is_rerun: bool,
+    ) -> None:
+        for report in reports:
+            if report.when == "teardown" and not is_rerun:
+                report = self._end_local_scopes(item, nextitem, report)
+            item.ihook.pytest_runtest_logreport(report=report)
+            other_plugins.after_report(item, report)
 
-    def _begin(self, item: pytest.Item, pool: Pool) -> _Running:
-        known = self._keys_of(pool)
-        # Under --keep-duplicates a test comes twice, and must not keep its own fixtures.
-        later = (i for i in self._pools.upcoming(item) if key_of(i) != key_of(item))
-        successor = next((i for i in later if key_of(i) in known), None)
-        pool.begin(item.nodeid, {"key": key_of(item), "next": successor and key_of(successor)})
-        return _Running(item, pool, successor)
-
-    def _keys_of(self, pool: Pool) -> set[str]:
-        """The tests that every rank has. The first call also looks for those that we lack."""
-        if pool not in self._keys_by_pool:
-            first, *others = pool.collected.values()
-            common = set(first["keys"]).intersection(*(other["keys"] for other in others))
-            prints = (ready["fingerprints"] for ready in pool.collected.values())
-            self._keys_by_pool[pool] = common - shuffled_keys(prints)
-            self._look_for_extra_tests(pool)
-        return self._keys_by_pool[pool]
-
-    def _look_for_extra_tests(self, pool: Pool) -> None:
-        if self._session.config.getoption("lf", False):
-            return  # it prunes our collection, and not theirs
-        if self._accounted_for is None:
-            self._accounted_for = {
-                key_of(item)
-                for item in [*self._session.items, *self._session.config.stash.get(DESELECTED, [])]
-            }
-        extra = {
-            key: nodeid
-            for ready in pool.collected.values()
-            for key, nodeid in ready["selected"].items()
-            if key not in self._accounted_for
-        }
-        if extra:
-            self._accounted_for.update(extra)
-            names = list(extra.values())
-            listed = "".join(f"\n  {name}" for name in names[:_MAX_NAMED])
-            if names[_MAX_NAMED:]:
-                listed += f"\n  and {len(names) - _MAX_NAMED:,} more"
-            message = f"Only the ranks collected these tests, so they were not run:{listed}"
-            self._pools.problems.append(Problem(names[0], f"{message}\n{_WORLD_SIZE_REMEDY}"))
+    def _end_local_scopes(
+        self, item: pytest.Item, nextitem: pytest.Item | None, teardown: pytest.TestReport
+    ) -> pytest.TestReport:
+        """Serial tests before this one may have left fixtures open here."""
+        is_last = self._session.shouldfail or self._session.shouldstop
+        ending = pytest.CallInfo.from_call(
+            lambda: pytest_private.end_scopes(item, None if is_last else nextitem),
+            "teardown",
+            reraise=(KeyboardInterrupt, pytest.exit.Exception),
+        )
+        if ending.excinfo is None or teardown.failed:
+            return teardown
+        return pytest.TestReport.from_item_and_call(item, ending)
 
     def _finish(self) -> None:
-        self._take_head_start(None)
-        self._pools.close(orderly=True)
-        self._session.testscollected += len({problem.name for problem in self._pools.problems})
-        for problem in self._pools.problems:
-            self._report_problem(problem)
-
-    def _report_problem(self, problem: Problem) -> None:
-        hooks = self._session.config.hook
-        if hasattr(self._session.config, "workerinput"):
-            # xdist passes on test reports only for the tests that it scheduled.
-            report = pytest.CollectReport(problem.name, "failed", problem.message, [])
-            hooks.pytest_collectreport(report=report)
-            return
-        location = (problem.name.partition("::")[0], None, problem.name)
-        hooks.pytest_runtest_logstart(nodeid=problem.name, location=location)
-        hooks.pytest_runtest_logreport(
-            report=pytest.TestReport(
-                problem.name, location, {}, "failed", problem.message, "teardown"
-            )
-        )
-        hooks.pytest_runtest_logfinish(nodeid=problem.name, location=location)
+        self.sender.drop_early_orders()
+        self._pools.close()
+        other_plugins.combine_coverage(self._config)
+        report_problems(self._session, self._pools.problems)
 
 
-def _not_run(item: pytest.Item, error: str = "", skip: str = "") -> list[pytest.TestReport]:
-    if error:
-        explanation = Explanation(item)
-        explanation.add_text(f"{item.nodeid}: {error}")
-        setup = new_report(item, "setup", "failed", explanation.longrepr())
-    else:
-        place = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {skip}")
-        setup = new_report(item, "setup", "skipped", place)
-    checks_for(item).move_to(setup)
-    return [setup, new_report(item, "teardown", "passed", None)]
+def _exit_as_requested(attempt: Attempt, has_failed: bool) -> None:
+    requests = attempt.exit_requests()
+    codes = [request.code for request in requests.values()]
+    code = None if None in codes else max(filter(None, codes), default=int(has_failed))
+    pytest.exit(f"{format_ranks(requests)}: {next(iter(requests.values())).reason}", code)
+
+
+def _has_own_label(config: pytest.Config) -> bool:
+    lines = config.getini("markers")
+    return any(line.partition(":")[0].strip() == "mpi" for line in lines)
 
 
 def _local_skip_reason(item: pytest.Item) -> str | None:
@@ -217,21 +205,3 @@ def _local_skip_reason(item: pytest.Item) -> str | None:
         return pytest_private.skip_reason(item)
     except (Exception, pytest.fail.Exception):
         return None
-
-
-def _explain_missing(item: pytest.Item, pool: Pool) -> str:
-    key = key_of(item)
-    ranks = [rank for rank, ready in pool.collected.items() if key not in ready["keys"]]
-    if not ranks:
-        return (
-            "the ranks have this test's parameters in different orders, so they would run "
-            "different cases. If the parameters come from a set, use a list."
-        )
-    for rank in ranks:
-        for error in pool.import_errors.get(rank, []):
-            if item.path.is_relative_to(item.config.rootpath / error["path"]):
-                return (
-                    f"{format_ranks(ranks)} could not collect this test, though pytest's own "
-                    f"process could. Make the module importable on every rank.\n{error['text']}"
-                )
-    return f"{format_ranks(ranks)} did not collect this test. {_WORLD_SIZE_REMEDY}"

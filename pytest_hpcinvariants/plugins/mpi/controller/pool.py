@@ -1,264 +1,234 @@
-"""A warm pool: ranks that have collected the tests, and run those that they are sent."""
+"""A pool: ranks that have collected the tests, and carry out the orders that they are sent.
+
+Every message from a rank passes through `Pool._dispatch`, which files it. The methods that wait
+only look at what has been filed. `pool_start` and `pool_end` wait in the same way.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pytest
 
 from pytest_hpcinvariants.mpi.channel import Message
-from pytest_hpcinvariants.mpi.diagnosis import (
-    describe_deaths,
-    describe_exit,
-    describe_positions,
-    died_by_itself,
-    quote_output,
-)
-from pytest_hpcinvariants.mpi.launch.job import Event, Job, Member
-from pytest_hpcinvariants.mpi.launch.vendors import LaunchError
+from pytest_hpcinvariants.mpi.diagnosis import describe_deaths, describe_positions
+from pytest_hpcinvariants.mpi.launch.job import Job, Member
+from pytest_hpcinvariants.mpi.supervisor.messages import Ended, Output
+from pytest_hpcinvariants.plugins.mpi import marker, protocol
 from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt, Record
-from pytest_hpcinvariants.units import format_duration
-from pytest_hpcinvariants.wording import plural
+from pytest_hpcinvariants.plugins.mpi.controller.live_output import LiveOutput
+from pytest_hpcinvariants.plugins.mpi.test_ids import key_of
+from pytest_hpcinvariants.plugins.ranks import begin_conversation
 
-#: How long the other ranks may stay busy after one has failed.
-GRACE_SECONDS = 2.0
-_DEATH_GRACE_SECONDS = 0.2
-_IMPORT_GRACE_SECONDS = 5.0
-_CHECK_SECONDS = 30.0
+#: After one death, for the news of others.
+DEATH_SECONDS = 0.2
+#: For the others to finish a test that a rank finished before it died.
+_STRAGGLER_SECONDS = 10.0
 
-OutputSink = Callable[[int, str, str], None]
-
-
-class NotEnoughResources(Exception):
-    """The test cannot run here, through no fault of its own."""
+#: Talks to the ranks that are in the debugger, until none is.
+Debug = Callable[["Pool", Attempt], None]
 
 
 class Pool:
-    def __init__(self, job: Job, on_output: OutputSink, live: bool) -> None:
+    def __init__(self, job: Job, grace: float, output: LiveOutput | None, debug: Debug) -> None:
         self.job = job
-        self.tests: list[str] = []
-        #: Each rank's "ready" message.
-        self.collected: dict[int, Message] = {}
-        #: Each rank's collection errors.
-        self.import_errors: dict[int, list[Message]] = {}
-        self._on_output = on_output
-        self._live = live
-        self._shares_folder = False
+        self.grace = grace
+        #: The tests that it has run, in order.
+        self.tests: list[pytest.Item] = []
+        #: The test that the ranks expect next, and keep fixtures for. "" if we cannot know.
+        self.promised: str | None = None
+        self.shares_folder = True
+        self.collected = 0
+        self.not_collected: dict[int, list[protocol.NotCollected]] = {}
+        self.ready: dict[Member, protocol.Ready] = {}
+        #: When we heard of each end, in that order.
+        self.ended: dict[Member, float] = {}
+        self.interrupted: set[Member] = set()
+        self.finished: dict[Member, protocol.Finished] = {}
+        #: The orders that have not been waited for, oldest first.
+        self.pending: dict[int, Attempt] = {}
+        self._described: protocol.Described | None = None
+        self._output = output
+        self._debug = debug
+        self._serials = itertools.count(1)
 
-    def await_start(self, seconds: float) -> None:
-        """Wait until every rank has collected, and verify the world. Raises `LaunchError`."""
-        deadline = limit = time.monotonic() + seconds
-        ready: dict[Member, Message] = {}
-        collected = 0
-        while len(ready) < self.job.size:
-            launcher_code = self.job.launcher_code
-            events = self._events(deadline)
-            for member, message in events:
-                check_start(self.job, message)
-                if message["event"] == "ended":
-                    raise LaunchError(self._describe_early_death(message))
-                if message["event"] == "import-error":
-                    self.import_errors.setdefault(member.rank, []).append(message)
-                elif message["event"] == "collected":
-                    collected += 1
-                elif message["event"] == "ready":
-                    check_size(self.job, message["size"])
-                    member.rank = message["rank"]
-                    ready[member] = message
-                # After an import error the others may be waiting, in a collective at import.
-                in_doubt = self.import_errors and 0 < collected < self.job.size
-                deadline = (
-                    min(limit, time.monotonic() + _IMPORT_GRACE_SECONDS) if in_doubt else limit
-                )
-            if not events and launcher_code is not None:
-                raise launcher_exited(self.job, launcher_code)
-            if time.monotonic() >= deadline and len(ready) < self.job.size:
-                raise LaunchError(self._describe_slow_start(seconds))
-        self.collected = {member.rank: message for member, message in ready.items()}
-        if sorted(self.collected) != list(range(self.job.size)):
-            check_size(self.job, len(self.collected))
-        self.job.ask_keepers(stack=False)  # they note MPI's shared memory, to clean up after it
-        one_host = len({member.host for member in ready}) == 1
-        self._shares_folder = one_host or all(each["sees_folder"] for each in ready.values())
+    def begin(self, tests: Sequence[tuple[pytest.Item, str | None]]) -> None:
+        """Order tests, each with the next one's key. Those behind a pending one are early."""
+        orders = []
+        for item, next_key in tests:
+            is_early = bool(self.pending)
+            attempt = self._new_attempt(item, marker.spec_of(item).timeout, next_key)
+            orders.append(
+                protocol.Run(attempt.serial, key_of(item), next_key, self.shares_folder, is_early)
+            )
+        self.job.tell_ranks(*orders)
 
-    def died_while_idle(self) -> str | None:
-        self._events(0)
-        if any(member.end for member in self.job.members):
-            return self._describe_deaths([member.rank for member in self.job.members])
-        return None
-
-    def begin(self, name: str, order: Message) -> None:
-        self.tests.append(name)
-        self.job.tell_ranks({"event": "run", "shared_folder": self._shares_folder, **order})
-
-    def wait(self, timeout: float) -> Attempt:
-        """Follow the test that has begun to its end, or until it is of no use to wait."""
-        attempt = Attempt({rank: Record() for rank in range(self.job.size)}, timeout=timeout)
-        started = time.monotonic()
-        unfinished = self.job.size
-        failures: dict[int, str] = {}
-        grace = math.inf
-        while unfinished and attempt.exit_request is None:
-            deadline = min(started + (attempt.timeout or math.inf), grace)
-            events = self._events(deadline)
-            for member, message in events:
-                self._note(attempt, member.rank, message)
-                unfinished -= message["event"] == "done"
-                if message["event"] == "ended":
-                    grace = min(grace, time.monotonic() + _DEATH_GRACE_SECONDS)
-                elif message["event"] == "reports" and message["failure"] and not attempt.dead:
-                    failures[member.rank] = message["failure"]
-                    grace = min(grace, time.monotonic() + GRACE_SECONDS)
-                    if len(failures) == self.job.size and len(set(failures.values())) == 1:
-                        grace = math.inf  # still in step, so teardown may take its time
-            if len(attempt.dead) == self.job.size:
-                break
-            if time.monotonic() >= min(started + (attempt.timeout or math.inf), grace):
-                break
-        attempt.seconds = time.monotonic() - started
-        if unfinished or attempt.dead:
-            self._examine(attempt, "timeout" if grace == math.inf else "stranded")
-        elif self._live:
-            self.job.ask_keepers(stack=False)
-            self._events(0)
+    def begin_ending_scopes(
+        self, item: pytest.Item, next_key: str | None, seconds: float
+    ) -> Attempt:
+        attempt = self._new_attempt(item, seconds, next_key)
+        self.job.tell_ranks(protocol.EndScopes(attempt.serial, next_key))
         return attempt
 
-    def is_in_step(self) -> bool:
-        """For ranks that cannot be replaced: is no part of a collective left over?"""
-        self.job.tell_ranks({"event": "check"})
-        attempt = self.wait(_CHECK_SECONDS)
-        return attempt.left_pool_clean() and not attempt.has("failed")
+    def begin_checking_world(self, seconds: float) -> None:
+        attempt = self._new_attempt(self.tests[-1], seconds, self.promised)
+        self.job.tell_ranks(protocol.CheckWorld(attempt.serial))
 
-    def close(self, seconds: float, may_hang: bool = False) -> str | None:
-        """Let the ranks exit, and say what went wrong if they did not do so cleanly."""
-        self.job.tell_ranks({"event": "stop"})
-        deadline = time.monotonic() + seconds
-        running: list[Member] = self.job.members
-        bad: list[int] = []
-        try:
-            while running and time.monotonic() < deadline:
-                self._events(deadline)
-                bad += [m.rank for m in running if m.end and not _is_clean_exit(m.end)]
-                running = [member for member in running if member.end is None]
-                if bad:
-                    deadline = min(deadline, time.monotonic() + _DEATH_GRACE_SECONDS)
-            if bad:
-                return self._describe_deaths(bad)
-            if running and not may_hang:
-                self.job.ask_keepers(stack=True)
-                stuck = {m.rank: m.status or {} for m in running}
-                return (
-                    f"The ranks hung at exit, and were killed after {format_duration(seconds)}.\n"
-                    + describe_positions(stuck)
-                )
-            return None
-        finally:
-            self.job.kill(patience=0 if running or bad else 2.0)
+    def wait_for_test(self) -> Attempt:
+        self.tests.append(next(iter(self.pending.values())).item)
+        return self.wait()
 
-    def _events(self, deadline: float) -> list[Event]:
+    def wait(self) -> Attempt:
+        """Follow the oldest order to its end, or until it is of no use to wait."""
+        attempt, started = next(iter(self.pending.values())), time.monotonic()
+        attempt.restart_clock()
+        while not attempt.is_finished and attempt.stop is None:
+            self.listen(self._deadline(attempt))
+            if attempt.debuggers:
+                self._debug(self, attempt)
+                attempt.restart_clock()
+            elif time.monotonic() >= self._deadline(attempt):
+                break
+        attempt.seconds = time.monotonic() - started
+        if not attempt.is_finished:
+            self._examine(attempt)
+        elif self._output is not None and self._output.is_wanted:
+            self.job.ask_supervisors(with_stack=False)
+            self.listen(0)
+        del self.pending[attempt.serial]
+        if not attempt.ranks_go_on():
+            self.pending.clear()  # the ranks drop them too
+        self.promised = "" if attempt.stop or attempt.exit_requests() else attempt.next_key
+        return attempt
+
+    def describe(
+        self, member: Member, keys: list[str], seconds: float
+    ) -> list[protocol.RankOnlyTest]:
+        self._described = None
+        self.job.tell_ranks(protocol.Describe(keys), members=[member])
+        self.listen_until(lambda: bool(self._described or self.ended), seconds)
+        return self._described.tests if self._described else []
+
+    def tell(self, rank: int, message: Message) -> None:
+        self.job.tell_ranks(message, members=[self.job.members[rank]])
+
+    def positions(self, ranks: Sequence[int]) -> str:
+        self.job.ask_supervisors(with_stack=True)
+        return describe_positions({rank: self.job.members[rank].state for rank in ranks})
+
+    def describe_deaths(self, members: Sequence[Member]) -> str:
+        ends = {member.rank: member.end for member in members if member.end}
+        return describe_deaths(ends, self.job.launcher_output())
+
+    def listen(self, deadline: float) -> bool:
+        """File what arrives within a moment, and say whether anything did."""
         events = self.job.events(deadline)
         for member, message in events:
-            if message["event"] == "output":
-                self._on_output(member.rank, message["stream"], message["text"])
-        return events
+            self._dispatch(member, message)
+        return bool(events)
 
-    def _note(self, attempt: Attempt, rank: int, message: Message) -> None:
+    def listen_until(self, condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            self.listen(deadline)
+        return condition()
+
+    def _dispatch(self, member: Member, message: Message) -> None:
+        match message:
+            case protocol.Numbered(serial) if serial in self.pending:
+                self._file(self.pending[serial], member.rank, message)
+            case Output(stream, text) if self._output is not None:
+                self._output.write(member.rank, stream, text)
+            case Ended():
+                self.ended[member] = time.monotonic()
+            case protocol.NotCollected():
+                self.not_collected.setdefault(member.rank, []).append(message)
+            case protocol.Collected():
+                self.collected += 1
+            case protocol.Ready():
+                self.job.check_size(message.size)
+                self.ready[member] = message
+            case protocol.Described():
+                self._described = message
+            case protocol.Interrupted():
+                self.interrupted.add(member)
+            case protocol.Finished():
+                self.finished[member] = message
+
+    def _file(self, attempt: Attempt, rank: int, message: protocol.Numbered) -> None:
         record = attempt.records[rank]
-        match message["event"]:
-            case "reports":
-                record.reports += message["reports"]
-            case "done":
-                record.reports += message["reports"]
+        match message:
+            case protocol.Done():
+                record.reports += message.reports
                 record.done = message
-            case "xfail":
+                attempt.finished += 1
+            case protocol.Reports():
+                record.reports += message.reports
+                if message.failure:
+                    attempt.note_failure(rank, message.failure)
+            case protocol.ExpectsFailure():
                 record.xfail = message
-            case "limit":
-                attempt.timeout = min(attempt.timeout or math.inf, message["seconds"])
-            case "exit":
-                attempt.exit_request = message
-            case "ended":
-                attempt.dead.append(rank)
+            case protocol.TimeLimit(_, seconds):
+                attempt.timeout = min(attempt.timeout or math.inf, seconds)
+            case protocol.Say(_, topic, data):
+                if topic not in attempt.conversations:
+                    ranks = _Ranks(self, attempt, topic)
+                    attempt.conversations[topic] = begin_conversation(attempt.item, topic, ranks)
+                attempt.conversations[topic].hear(rank, data)
+            case protocol.DebuggerText():
+                message.text = attempt.debuggers.get(rank, _NO_TEXT).text + message.text
+                attempt.debuggers[rank] = message
+            case protocol.ExitRequested():
+                record.exit_request = message
+                attempt.note_failure(rank, "exit")
+                attempt.stop = "quit" if message.is_from_debugger else attempt.stop
 
-    def _examine(self, attempt: Attempt, stop: Literal["stranded", "timeout"]) -> None:
-        self.job.ask_keepers(stack=True)
-        had_deaths = bool(attempt.dead)
-        for member, message in self._events(0):
-            self._note(attempt, member.rank, message)
-        if not had_deaths:
-            attempt.dead = []  # taking a stack can crash a running rank, which is not the cause
-        attempt.stop = "exit" if attempt.exit_request else "death" if attempt.dead else stop
-        for member in self.job.members:
-            if attempt.records[member.rank].done is None:
-                attempt.records[member.rank].status = member.end or member.status or {}
-        if attempt.dead:
-            attempt.deaths = self._describe_deaths(attempt.dead)
-            own = {m.rank for m in self.job.members if m.end and died_by_itself(m.end)}
-            attempt.dead = [rank for rank in attempt.dead if rank in own]
+    def _new_attempt(self, item: pytest.Item, timeout: float, next_key: str | None) -> Attempt:
+        records = {rank: Record() for rank in range(self.job.size)}
+        attempt = Attempt(item, records, next(self._serials), timeout, self.grace, next_key)
+        self.pending[attempt.serial] = attempt
+        return attempt
 
-    def _describe_deaths(self, ranks: list[int]) -> str:
-        ends = {member.rank: member.end for member in self.job.members if member.end}
-        return describe_deaths({r: ends[r] for r in ranks if r in ends}, self.job.launcher_output())
-
-    def _describe_early_death(self, first: Message) -> str:
-        deadline = time.monotonic() + _DEATH_GRACE_SECONDS
-        while time.monotonic() < deadline:
-            self._events(deadline)
-        members = sorted(self.job.members, key=lambda member: member.end is not first)
-        return (
-            "the ranks did not get as far as running tests.\n"
-            + self._describe_deaths([member.rank for member in members])
-            + "\nEach rank imports your conftest and test modules, and then starts MPI, under "
-            f"`{self.job.launcher_command()}`. Check that it is your MPI library's own launcher."
+    def _deadline(self, attempt: Attempt) -> float:
+        # A rank that finished this test may have died in the next, which it began early.
+        deaths = (
+            when + (_STRAGGLER_SECONDS if attempt.records[member.rank].done else DEATH_SECONDS)
+            for member, when in self.ended.items()
         )
+        return min([attempt.deadline(), *deaths])
 
-    def _describe_slow_start(self, seconds: float) -> str:
-        self.job.ask_keepers(stack=True)
-        statuses = {member.rank: member.status or {} for member in self.job.members}
-        if self.import_errors:
-            rank = min(self.import_errors)
-            cause = (
-                f"rank {rank} could not collect the tests, and others were left waiting for it.\n"
-                f"{self.import_errors[rank][0]['text']}\n"
-            )
-        else:
-            cause = (
-                f"the ranks were not ready after {format_duration(seconds)}: {len(statuses)} of "
-                f"{self.job.size} had started under `{self.job.launcher_command()}`. "
-                "If they only need longer, raise --hpc-timeout."
-                + quote_output("The launcher's output", self.job.launcher_output())
-            )
-        return f"{cause}\n{describe_positions(statuses)}".strip()
+    def _examine(self, attempt: Attempt) -> None:
+        """Find out where the ranks stand that have not finished, and why they have not."""
+        has_deaths = bool(self.ended)  # later ones, such as of a memory limit, are not the cause
+        unfinished = [m for m in self.job.members if attempt.records[m.rank].done is None]
+        if attempt.stop is None:
+            self.job.ask_supervisors(with_stack=True)
+            self.listen(0)
+        for member in unfinished:
+            attempt.records[member.rank].state = member.end.state if member.end else member.state
+        attempt.stop = attempt.stop or ("death" if has_deaths else attempt.why_late())
+        if has_deaths:
+            attempt.deaths = self.describe_deaths(list(self.ended))
+            attempt.dead = [m.rank for m in self.ended if m.end and m.end.cause != "launcher"]
 
 
-def check_start(job: Job, message: Message) -> None:
-    """Raise for a keeper's message that shows the launch to be of no use."""
-    if message["event"] == "refused":
-        if message["skip"]:
-            raise NotEnoughResources(message["reason"])
-        raise LaunchError(f"a rank could not be started: {message['reason']}")
-    if message["event"] == "hello" and message.get("place"):
-        check_size(job, message["place"][1])
+_NO_TEXT = protocol.DebuggerText(0, "", "left")
 
 
-def check_size(job: Job, size: int | None) -> None:
-    if size not in (None, job.size):
-        raise LaunchError(
-            f"`{job.launcher_command()}` started a world of {plural(size or 0, 'rank')}, not "
-            f"{job.size}. The launcher must belong to the MPI library that mpi4py loads, and take "
-            "the count from {n} in --hpc-launcher. srun needs --mpi=pmi2 for MPICH, and --mpi=pmix "
-            "for Open MPI."
-        )
+class _Ranks:
+    """What a `Conversation` may do with the pool."""
 
+    def __init__(self, pool: Pool, attempt: Attempt, topic: str) -> None:
+        self.size = pool.job.size
+        self.restart_timeout = attempt.restart_clock
+        self._pool, self._serial, self._topic = pool, attempt.serial, topic
 
-def launcher_exited(job: Job, code: int) -> LaunchError:
-    return LaunchError(
-        f"`{job.launcher_command()}` {describe_exit(code)} before the ranks were ready. "
-        "Check that it can start a program here, or name another with --hpc-launcher."
-        + quote_output("The launcher's output", job.launcher_output())
-    )
+    def tell(self, rank: int, data: Any) -> None:
+        self._pool.tell(rank, protocol.Say(self._serial, self._topic, data))
 
-
-def _is_clean_exit(end: Message) -> bool:
-    aborted = "MPI_Abort" in end.get("stack", "")
-    return end["code"] == 0 and not aborted
+    def positions(self) -> str:
+        return self._pool.positions(range(self.size))

@@ -1,194 +1,230 @@
-"""Decides when pools start and end."""
+"""Decides which pool a test gets, and when pools start and end."""
 
 from __future__ import annotations
 
-import bisect
-import collections
 import dataclasses
-import itertools
-import sys
-from collections.abc import Hashable, Iterator
-from pathlib import Path
+from collections.abc import Hashable
 from typing import Protocol
 
 import pytest
 
-from pytest_hpcinvariants import mpi
-from pytest_hpcinvariants.mpi.launch.vendors import LaunchError
-from pytest_hpcinvariants.plugins import pytest_private
+from pytest_hpcinvariants.mpi.launch.errors import LaunchError, NotEnoughResources
 from pytest_hpcinvariants.plugins.checks import checks_for
-from pytest_hpcinvariants.plugins.mpi import marker, settings
+from pytest_hpcinvariants.plugins.mpi import marker, protocol, settings
+from pytest_hpcinvariants.plugins.mpi.controller import bisecting, debugger, pool_end
 from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt
-from pytest_hpcinvariants.plugins.mpi.controller.launching import site_of
+from pytest_hpcinvariants.plugins.mpi.controller.launching import launcher_of
 from pytest_hpcinvariants.plugins.mpi.controller.live_output import LiveOutput
-from pytest_hpcinvariants.plugins.mpi.controller.pool import NotEnoughResources, Pool
-from pytest_hpcinvariants.plugins.mpi.controller.rank_setup import make_briefing, make_pool_folder
-from pytest_hpcinvariants.wording import plural
+from pytest_hpcinvariants.plugins.mpi.controller.pool import Pool
+from pytest_hpcinvariants.plugins.mpi.controller.pool_start import await_start
+from pytest_hpcinvariants.plugins.mpi.controller.problems import (
+    HOW_TO_FIND_THE_CAUSE,
+    Problem,
+    pool_problem,
+)
+from pytest_hpcinvariants.plugins.mpi.controller.schedule import Schedule
+from pytest_hpcinvariants.plugins.mpi.controller.starting import start_seconds, starter_of
+from pytest_hpcinvariants.plugins.mpi.test_ids import key_of
 
 MAX_POOLS = 6
-_MIN_START_SECONDS = 120.0
-_EXIT_SECONDS = (5.0, 60.0)
-_MAX_TESTS_NAMED = 10
-
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """An error that belongs to no test of the run."""
-
-    name: str
-    message: str
 
 
 class Pools(Protocol):
-    """Where the controller gets its ranks."""
+    """Where the controller gets its ranks: `LaunchedPools`, or those that the user launched."""
 
     problems: list[Problem]
+    schedule: Schedule
 
     def describe(self) -> str: ...
 
     def takes(self, item: pytest.Item) -> bool: ...
 
+    def kind_of(self, item: pytest.Item) -> Hashable:
+        """Equal for tests that can share a pool."""
+
     def acquire(self, item: pytest.Item) -> Pool:
-        """Raises `LaunchError` or `NotEnoughResources`."""
+        """A pool that is ready for this test. Raises `LaunchError` or `NotEnoughResources`."""
 
-    def upcoming(self, item: pytest.Item) -> Iterator[pytest.Item]:
-        """The later tests of the same pool."""
-
-    def release(self, item: pytest.Item, attempt: Attempt, is_last: bool) -> str | None:
+    def release(self, attempt: Attempt) -> str | None:
         """Return what went wrong at the exit of ranks that ran only this test."""
 
-    def close(self, orderly: bool) -> None: ...
+    def find_culprit(self, pool: Pool) -> str | None:
+        """After its last test has failed: words for the earlier test that is to blame."""
+
+    def close(self) -> None: ...
+
+    def abandon(self, gently: bool) -> None:
+        """End the ranks without waiting for their tests."""
+
+
+def recipe_of(item: pytest.Item) -> Hashable:
+    """Equal for tests whose ranks are launched in the same way."""
+    spec = _launch_spec(item)
+    return spec.size(item.config), frozenset(spec.env.items()), spec.gpus
 
 
 class LaunchedPools:
     def __init__(self, session: pytest.Session) -> None:
         self.problems: list[Problem] = []
-        self._session = session
+        self.schedule = Schedule(session, self.kind_of)
         self._config = session.config
-        self._site = site_of(session.config)
+        self._settings = settings.read(session.config)
+        self._launcher = launcher_of(session.config)
+        self._starter = starter_of(session.config)
         self._output = LiveOutput(session.config)
         self._pools: dict[Hashable, Pool] = {}
+        self._kinds: dict[pytest.Item, Hashable] = {}
         self._failed_starts: dict[Hashable, Exception] = {}
-        self._serials = itertools.count()
-        self._exit_seconds: dict[Hashable, float] = {}
-        self._positions: dict[pytest.Item, int] = {}
-        self._positions_by_kind: dict[Hashable, list[int]] = collections.defaultdict(list)
-        if self._site.counts_slots:
-            self._site.free_slots = lambda: self.close(orderly=True)
+        self._uncounted_starts = 0
+        if self._launcher.counts_slots:
+            self._launcher.free_slots = self.close
 
     def describe(self) -> str:
-        return self._site.describe()
+        return self._launcher.describe()
 
     def takes(self, item: pytest.Item) -> bool:
-        return marker.is_marked(item)
+        return self.kind_of(item) is not None
+
+    def kind_of(self, item: pytest.Item) -> Hashable:
+        if self._kinds.get(item) is None and marker.is_marked(item):
+            try:
+                self._kinds[item] = item if marker.spec_of(item).isolate else recipe_of(item)
+            except ValueError:
+                self._kinds[item] = item
+        return self._kinds.get(item)
 
     def acquire(self, item: pytest.Item) -> Pool:
-        spec, kind = marker.spec_of(item), self._kind(item)
-        self._site.check_budgets(spec)
-        recipe = self._recipe(spec)
-        if recipe in self._failed_starts:  # the same launch would fail again, and may be slow
-            raise self._failed_starts[recipe]
-        if kind in self._pools and (death := self._pools[kind].died_while_idle()):
-            self._blame(self._pools[kind], "died between tests", death)
-            self._pools.pop(kind).job.kill()
+        self._retire_if_unfit(item)
+        try:
+            return self.pool_like(item)
+        finally:
+            if self._uncounted_starts:
+                checks_for(item).count("pools started", self._uncounted_starts)
+            for note in self._starter.notes:
+                checks_for(item).note(note)
+            self._uncounted_starts, self._starter.notes = 0, []
+
+    def pool_like(self, item: pytest.Item) -> Pool:
+        """The pool that this test would get, which is started if need be."""
+        kind, recipe = self.kind_of(item), recipe_of(item)
         if kind not in self._pools:
+            self._launcher.check_budgets(marker.spec_of(item))
+            if recipe in self._failed_starts:  # the same launch would fail again, and may be slow
+                raise self._failed_starts[recipe]
             self._make_room(item)
-            try:
-                self._start(kind, spec)
-            except (LaunchError, NotEnoughResources) as error:
-                self._failed_starts[recipe] = error
-                raise
-            checks_for(item).count("pools started")
-        least, most = _EXIT_SECONDS
-        self._exit_seconds[kind] = min(max(spec.timeout or most, least), most)
+            self._pools[kind] = self._start(item, is_watched=True)
+            self._uncounted_starts += 1
         return self._pools[kind]
 
-    def upcoming(self, item: pytest.Item) -> Iterator[pytest.Item]:
-        later = self._later_positions(self._kind(item), item)
-        return (self._session.items[position] for position in later)
-
-    def release(self, item: pytest.Item, attempt: Attempt, is_last: bool) -> str | None:
-        kind = self._kind(item)
+    def release(self, attempt: Attempt) -> str | None:
+        kind, is_clean = self.kind_of(attempt.item), attempt.left_ranks_clean()
         if attempt.stop is not None:
-            self._pools.pop(kind).job.kill()
-        elif attempt.left_traffic() or (attempt.has("failed") and not attempt.left_pool_clean()):
-            # Fixtures get a chance to clean up. Trouble now would only repeat the failure.
-            self._pools.pop(kind).close(_EXIT_SECONDS[0], may_hang=True)
-        elif attempt.has("xfailed") and not attempt.left_pool_clean():
-            self._close(kind, may_hang=True)
-        elif marker.spec_of(item).isolate:
-            return self._pools.pop(kind).close(self._exit_seconds.pop(kind))
-        elif is_last or not attempt.left_pool_clean():
-            self._close(kind)
+            self._interrupt(kind)
+        elif marker.spec_of(attempt.item).isolate:
+            return self._stop(kind, is_clean)
+        elif attempt.next_key is None or not is_clean:
+            self._close(kind, is_clean)
         return None
 
-    def close(self, orderly: bool) -> None:
-        for kind in list(self._pools):
-            if orderly:
-                self._close(kind)
-            else:
-                self._pools.pop(kind).job.kill()
+    def find_culprit(self, pool: Pool) -> str | None:
+        if not self._settings.bisect or len(pool.tests) < 2:
+            return None
+        self._launcher.free_slots()
+        return bisecting.blame_for_failure(pool.tests, self._start_unwatched)
 
-    def _start(self, kind: Hashable, spec: marker.Spec) -> None:
-        folder = make_pool_folder(self._config, next(self._serials))
-        script = Path(mpi.__file__).with_name("rank_main.py")
-        order = {
-            "argv": [sys.executable, *pytest_private.interpreter_flags(), "-u", str(script)],
-            "is_pytest": True,
-            "live": self._output.is_wanted,
-            "briefing": make_briefing(self._config, folder, spec),
-        }
-        environ = {**self._site.environ, "PYTEST_HPC_POOL": folder.name}
-        if not environ.get("PYTHONHASHSEED", "").isdecimal():
-            environ["PYTHONHASHSEED"] = "0"  # sets then have one order on all ranks
-        job = self._site.launch(spec, order, environ, self._config.invocation_params.dir)
-        self._pools[kind] = Pool(job, self._output.write, self._output.is_wanted)
+    def close(self) -> None:
+        for kind in list(self._pools):
+            self._close(kind)
+
+    def abandon(self, gently: bool) -> None:
         try:
-            run_timeout = settings.read(self._config).timeout
-            self._pools[kind].await_start(max(run_timeout, _MIN_START_SECONDS))
-        except BaseException:
-            self._pools.pop(kind).job.kill()
+            for pool in self._pools.values() if gently else ():
+                pool_end.interrupt(pool)
+        finally:
+            while self._pools:
+                self._pools.popitem()[1].job.kill()
+
+    def _retire_if_unfit(self, item: pytest.Item) -> None:
+        """Make sure that the pool is alive, and holds no fixture that this test must not see."""
+        kind = self.kind_of(item)
+        pool = self._pools.get(kind)
+        if pool is None or pool.pending:
+            return
+        pool.listen(0)
+        if pool.ended:
+            deaths = pool.describe_deaths(list(pool.ended))
+            self.problems.append(pool_problem(pool, "died between tests", deaths))
+            self._interrupt(kind)
+            return
+        problems, is_alive = pool_end.end_scopes(pool, key_of(item))
+        self.problems += problems
+        if not is_alive:
+            self._interrupt(kind)
+        elif problems:
+            self._close(kind, is_clean=False)
+
+    def _start(self, item: pytest.Item, is_watched: bool) -> Pool:
+        job = self._starter.launch(_launch_spec(item))
+        output, debug = (self._output, debugger.debug) if is_watched else (None, debugger.decline)
+        pool = Pool(job, self._settings.grace, output, debug)
+        try:
+            await_start(pool, start_seconds(self._config))
+        except BaseException as error:
+            job.kill()
+            if is_watched and isinstance(error, LaunchError | NotEnoughResources):
+                self._failed_starts[recipe_of(item)] = error
             raise
+        return pool
+
+    def _start_unwatched(self, item: pytest.Item) -> Pool:
+        return self._start(item, is_watched=False)
 
     def _make_room(self, item: pytest.Item) -> None:
-        def next_use(kind: Hashable) -> int:
-            return next(self._later_positions(kind, item), len(self._session.items))
+        def next_use(kind: Hashable) -> float:
+            return next(self.schedule.later_positions(item, kind), float("inf"))
 
-        while len(self._pools) >= (1 if self._site.counts_slots else MAX_POOLS):
+        while len(self._pools) >= (1 if self._launcher.counts_slots else MAX_POOLS):
             self._close(max(self._pools, key=next_use))
 
-    def _close(self, kind: Hashable, may_hang: bool = False) -> None:
-        pool, seconds = self._pools.pop(kind), self._exit_seconds.pop(kind)
-        if trouble := pool.close(_EXIT_SECONDS[0] if may_hang else seconds, may_hang):
-            self._blame(pool, "failed at exit", trouble)
+    def _interrupt(self, kind: Hashable) -> None:
+        self.problems += pool_end.interrupt(self._pools[kind])
+        self._pools.pop(kind).job.kill()
 
-    def _blame(self, pool: Pool, what: str, trouble: str) -> None:
-        name = f"pool of {plural(pool.job.size, 'rank')}"
-        tests = "".join(f"\n  {test}" for test in pool.tests[-_MAX_TESTS_NAMED:])
-        which = f"the last {_MAX_TESTS_NAMED} were" if pool.tests[_MAX_TESTS_NAMED:] else "namely"
-        message = (
-            f"The {name} {what}: {trouble}\n\nIt had run {plural(len(pool.tests), 'test')}, "
-            f"{which}:{tests}\n--hpc-isolate gives each test its own ranks, to find the cause."
-        )
-        self.problems.append(Problem(name, message))
+    def _stop(self, kind: Hashable, is_clean: bool) -> str | None:
+        """End a pool in good order, and return what went wrong at its exit."""
+        pool = self._pools[kind]
+        problems, is_alive = pool_end.end_scopes(pool, None)
+        self.problems += problems
+        trouble = None
+        if is_alive:
+            pool.job.tell_ranks(protocol.Stop())
+            trouble = pool_end.await_exit(
+                pool, not is_clean or bool(problems), pool_end.exit_seconds(pool.tests)
+            )
+        has_left = len(pool.ended) == pool.job.size and not trouble
+        self._pools.pop(kind).job.kill(patience=2.0 if has_left else 0)
+        return trouble
 
-    def _recipe(self, spec: marker.Spec) -> Hashable:
-        return spec.size(self._config), frozenset(spec.env.items()), spec.gpus
+    def _close(self, kind: Hashable, is_clean: bool = True) -> None:
+        pool = self._pools[kind]
+        if trouble := self._stop(kind, is_clean):
+            advice = HOW_TO_FIND_THE_CAUSE
+            if self._settings.bisect and pool.tests:
+                advice = bisecting.blame_for_exit(pool.tests, self._start_unwatched)
+            self.problems.append(pool_problem(pool, "failed at exit", trouble, advice))
 
-    def _kind(self, item: pytest.Item) -> Hashable:
-        """Equal for tests that can share a pool."""
-        try:
-            spec = marker.spec_of(item)
-        except ValueError:
-            return item
-        return item if spec.isolate else self._recipe(spec)
 
-    def _later_positions(self, kind: Hashable, item: pytest.Item) -> Iterator[int]:
-        if not self._positions:
-            for position, other in enumerate(self._session.items):
-                self._positions[other] = position
-                if marker.is_marked(other):
-                    self._positions_by_kind[self._kind(other)].append(position)
-        positions = self._positions_by_kind[kind]
-        first = bisect.bisect_right(positions, self._positions.get(item, len(self._positions)))
-        return (positions[index] for index in range(first, len(positions)))
+def _launch_spec(item: pytest.Item) -> marker.Spec:
+    """The sanitizer for compiled code must be loaded before any test module is."""
+    spec = marker.spec_of(item)
+    by_default = item.config.getoption("hpc_sanitize_native", None) or _native_in_ini(item.config)
+    if spec.sanitize == "native" or (by_default and spec.sanitize is not False):
+        return dataclasses.replace(spec, env={**spec.env, "HPCINVARIANTS_NATIVE": "1"})
+    return spec
+
+
+def _native_in_ini(config: pytest.Config) -> bool:
+    try:
+        return bool(config.getini("hpc_sanitize_native"))
+    except ValueError:
+        return False

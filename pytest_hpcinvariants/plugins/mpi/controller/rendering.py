@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-from pytest_hpcinvariants.mpi.channel import Message
 from pytest_hpcinvariants.mpi.diagnosis import MAX_GROUPS, group_ranks, printable
+from pytest_hpcinvariants.plugins.mpi.protocol import Trouble
 from pytest_hpcinvariants.wording import format_ranks
 
 _MAX_MESSAGE_CHARACTERS = 160
@@ -25,7 +25,7 @@ class Explanation:
 
     item: pytest.Item
     _chain: list[list[Any]] = dataclasses.field(default_factory=list)
-    _crash: Message | None = None
+    _crash: dict[str, Any] | None = None
 
     def add_text(self, text: str) -> None:
         if self._crash is None:
@@ -35,10 +35,10 @@ class Explanation:
             self._crash = {"path": str(self.item.path), "lineno": line, "message": headline}
         self._append(f"\n{text}" if self._chain else text)
 
-    def add_failures(self, failures: Sequence[tuple[int, Message]]) -> None:
-        by_signature: dict[str, list[tuple[int, Message]]] = {}
-        for rank, report in failures:
-            by_signature.setdefault(report["signature"], []).append((rank, report))
+    def add_failures(self, failures: Sequence[tuple[int, Trouble]]) -> None:
+        by_signature: dict[str, list[tuple[int, Trouble]]] = {}
+        for rank, trouble in failures:
+            by_signature.setdefault(trouble.signature, []).append((rank, trouble))
         groups = list(by_signature.values())
         limit = _limit(self.item.config)
         for group in groups[:limit]:
@@ -62,15 +62,15 @@ class Explanation:
         }
         return deserialize(self.item.config, data).longrepr
 
-    def _add_failure(self, group: list[tuple[int, Message]]) -> None:
+    def _add_failure(self, group: list[tuple[int, Trouble]]) -> None:
         """Ranks that failed at the same lines. Their messages may still differ."""
         group = sorted(group, key=lambda failure: failure[0])
         ranks = format_ranks(rank for rank, _ in group)
         first_rank, first = group[0]
-        messages = group_ranks((rank, report["message"]) for rank, report in group)
-        longrepr = first["longrepr"]
+        messages = group_ranks((rank, trouble.message) for rank, trouble in group)
+        longrepr = first.longrepr
         if self._crash is None and isinstance(longrepr, dict) and longrepr["reprcrash"]:
-            self._crash = {**longrepr["reprcrash"], "message": f"{ranks}: {first['message']}"}
+            self._crash = {**longrepr["reprcrash"], "message": f"{ranks}: {first.message}"}
         self.add_text(
             f"{ranks} failed" + (f"; as on rank {first_rank}:" if len(messages) > 1 else ":")
         )
@@ -94,7 +94,7 @@ class Explanation:
         )
 
 
-def deserialize(config: pytest.Config, data: Message) -> pytest.TestReport:
+def deserialize(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
     unshared = json.loads(json.dumps(data))  # pytest rewrites each part where it lies
     report: pytest.TestReport = config.hook.pytest_report_from_serializable(
         config=config, data=unshared

@@ -1,15 +1,12 @@
-"""`mpiexec -n 4 pytest`: the processes that the user launched become the one pool.
-
-After collection rank 0 forks. The copy never touches MPI again and is the controller, with
-the terminal and the JUnit file, so the report gets out even when every rank is stuck.
-"""
+"""Decides, once the tests are collected, whether a pytest that a launcher started is adopted."""
 
 from __future__ import annotations
 
+import atexit
 import io
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import IO
 
 import pytest
@@ -17,7 +14,9 @@ import pytest
 from pytest_hpcinvariants.mpi.launch.placement import placement
 from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.mpi import compat, marker
-from pytest_hpcinvariants.plugins.mpi.test_ids import COLLECTED
+from pytest_hpcinvariants.plugins.mpi.keys import COLLECTED
+from pytest_hpcinvariants.plugins.mpi.protocol import NotCollected
+from pytest_hpcinvariants.plugins.mpi.rank.reports import not_collected
 
 
 class InPlace:
@@ -27,11 +26,13 @@ class InPlace:
         self._config = config
         self._held_output = io.StringIO()
         self._terminal: IO[str] | None = None
-        self._collection_errors: list[pytest.CollectReport] = []
+        self._not_collected: list[NotCollected] = []
         self._is_used = False
         place = placement(os.environ)
-        self._is_debugging = config.getoption("usepdb", False) or config.getoption("trace", False)
-        self._is_quiet = place is not None and place.rank > 0 and not self._is_debugging
+        self._is_quiet = place is not None and place.rank > 0
+        # Registered before any test module's exit handler, so that it runs after them.
+        self._at_exit: Callable[[], None] = lambda: None
+        atexit.register(lambda: self._at_exit())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self) -> Generator[None, None, None]:
@@ -39,9 +40,14 @@ class InPlace:
             self._terminal = pytest_private.redirect_terminal(self._config, self._held_output)
         return (yield)
 
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            self._collection_errors.append(report)
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if not report.passed:
+            self._not_collected.append(not_collected(collector, report))
+        return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -55,17 +61,16 @@ class InPlace:
             if not self._is_used:
                 self._release_output()
         if self._is_used and not self._config.getoption("collectonly"):
-            from pytest_hpcinvariants.plugins.mpi.in_place import adoption
+            from pytest_hpcinvariants.plugins.mpi.in_place.adoption import adopt
 
-            if self._is_debugging:
-                adoption.run_unmerged(session)
-            else:
-                adoption.adopt(session, self._collection_errors)
+            if rank := adopt(session, self._not_collected):
+                self._at_exit = rank.at_exit
         return result
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
-        if self._collection_errors and not self._is_used and "mpi4py.MPI" in sys.modules:
+        has_errors = any(not each.is_skip for each in self._not_collected)
+        if has_errors and not self._is_used and "mpi4py.MPI" in sys.modules:
             # Ranks that did collect marked tests would wait for this one for ever.
             from mpi4py.run import set_abort_status
 

@@ -1,24 +1,30 @@
-"""The ranks that the user launched, as the controller sees them. See `in_place`."""
+"""In the controller: the ranks that the user launched, as its one pool."""
 
 from __future__ import annotations
 
 import os
 import sys
-import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable
 
 import pytest
 
+from pytest_hpcinvariants.mpi.launch.errors import LaunchError, NotEnoughResources
 from pytest_hpcinvariants.mpi.launch.job import Job
-from pytest_hpcinvariants.mpi.launch.vendors import LaunchError
-from pytest_hpcinvariants.plugins.mpi import marker, settings
+from pytest_hpcinvariants.mpi.supervisor.messages import AwaitExit
+from pytest_hpcinvariants.plugins.mpi import marker, protocol, settings
+from pytest_hpcinvariants.plugins.mpi.controller import debugger, pool_end
 from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt
 from pytest_hpcinvariants.plugins.mpi.controller.live_output import LiveOutput
-from pytest_hpcinvariants.plugins.mpi.controller.pool import NotEnoughResources, Pool
-from pytest_hpcinvariants.plugins.mpi.controller.pools import Problem
+from pytest_hpcinvariants.plugins.mpi.controller.pool import DEATH_SECONDS, Pool
+from pytest_hpcinvariants.plugins.mpi.controller.pool_start import await_start
+from pytest_hpcinvariants.plugins.mpi.controller.problems import Problem, pool_problem
+from pytest_hpcinvariants.plugins.mpi.controller.schedule import Schedule
+from pytest_hpcinvariants.plugins.mpi.test_ids import key_of
 from pytest_hpcinvariants.wording import plural
 
-WAIT_SECONDS = 120.0
+START_SECONDS = 120.0
+_CHECK_SECONDS = 30.0
+_ADVICE = "Plain `pytest --hpc-bisect` finds the test that is to blame."
 
 
 class AdoptedPool:
@@ -26,12 +32,12 @@ class AdoptedPool:
 
     def __init__(self, session: pytest.Session, job: Job, library: str) -> None:
         self.problems: list[Problem] = []
+        self.schedule = Schedule(session, self.kind_of)
         self._session = session
         self._library = library
-        output = LiveOutput(session.config)
-        self._pool = Pool(job, output.write, output.is_wanted)
-        self._positions = {item: position for position, item in enumerate(session.items)}
-        self._is_stuck = self._is_stopped = False
+        grace, output = settings.read(session.config).grace, LiveOutput(session.config)
+        self._pool = Pool(job, grace, output, debugger.debug)
+        self._is_stuck = self._has_finished = False
 
     def describe(self) -> str:
         return f"{self._library}, in place on {plural(self._pool.job.size, 'rank')}"
@@ -39,37 +45,48 @@ class AdoptedPool:
     def takes(self, item: pytest.Item) -> bool:
         return True  # as under a bare mpiexec, unmarked tests run on every rank too
 
+    def kind_of(self, item: pytest.Item) -> Hashable:
+        try:
+            return item if _misfit(item, self._pool.job.size) else self._pool
+        except ValueError:
+            return item
+
     def acquire(self, item: pytest.Item) -> Pool:
-        if reason := misfit(item, self._pool.job.size):
+        if reason := _misfit(item, self._pool.job.size):
             raise NotEnoughResources(reason)
+        self._end_scopes(key_of(item))
+        if self._is_stuck:
+            raise LaunchError("an earlier test has left the ranks stuck or dead")
         return self._pool
 
-    def upcoming(self, item: pytest.Item) -> Iterator[pytest.Item]:
-        for position in range(self._positions[item] + 1, len(self._positions)):
-            other = self._session.items[position]
-            try:
-                if not misfit(other, self._pool.job.size):
-                    yield other
-            except ValueError:
-                continue
-
-    def release(self, item: pytest.Item, attempt: Attempt, is_last: bool) -> None:
+    def release(self, attempt: Attempt) -> None:
         if attempt.stop is not None:
             state = "stuck or dead"
-        elif not attempt.left_pool_clean() and not self._pool.is_in_step():
-            state = "out of step in their collectives"
-        else:
+            self.problems += pool_end.interrupt(self._pool)
+        elif attempt.left_ranks_clean() or attempt.exit_requests() or self._is_world_clean():
             return
+        else:
+            state = "out of step, with a request, a message or a part of a collective still in MPI"
         self._is_stuck = True
-        if attempt.stop != "exit":
-            self._session.shouldfail = (
-                f"{item.nodeid} left the ranks {state}. Those that you launched cannot be "
-                "replaced; plain `pytest` would go on"
-            )
+        self._session.shouldfail = (
+            f"{attempt.item.nodeid} left the ranks {state}. Those that you launched cannot be "
+            "replaced; plain `pytest` would go on"
+        )
 
-    def close(self, orderly: bool) -> None:
-        if orderly and not self._is_stuck:
-            self._is_stopped = self._stop_ranks()
+    def find_culprit(self, pool: Pool) -> str | None:
+        is_wanted = settings.read(self._session.config).bisect
+        return "--hpc-bisect must start ranks of its own: use plain pytest." if is_wanted else None
+
+    def close(self) -> None:
+        if self._is_stuck and self._pool.promised not in (None, ""):
+            self.problems += pool_end.interrupt(self._pool)
+        self._end_scopes(None)
+        if not self._is_stuck and (trouble := self._stop_ranks()):
+            self.problems.append(pool_problem(self._pool, "failed at exit", trouble, _ADVICE))
+
+    def abandon(self, gently: bool) -> None:
+        if gently and not self._has_finished and not self._is_stuck:
+            pool_end.interrupt(self._pool)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
@@ -77,7 +94,7 @@ class AdoptedPool:
         if reporter is not None and reporter.showheader:
             reporter.write_line(f"hpcinvariants: {self.describe()}")
         try:
-            self._pool.await_start(WAIT_SECONDS)
+            await_start(self._pool, START_SECONDS)
         except LaunchError as error:
             pytest.exit(str(error), pytest.ExitCode.INTERNAL_ERROR)
         return (yield)
@@ -87,24 +104,37 @@ class AdoptedPool:
         sys.stdout.flush()
         sys.stderr.flush()
         job = self._pool.job
-        if self._is_stopped:
-            job.tell_ranks({"event": "exit-code", "code": int(self._session.exitstatus)})
-            deadline = time.monotonic() + WAIT_SECONDS
-            while any(member.channel for member in job.members) and time.monotonic() < deadline:
-                job.events(deadline)
+        if self._has_finished:
+            job.tell_supervisors(AwaitExit(pool_end.exit_seconds(self._pool.tests)))
+            job.tell_ranks(protocol.ExitWith(int(self._session.exitstatus)))
         job.kill()
         os._exit(0)  # this copy of rank 0 must not finalize MPI
 
-    def _stop_ranks(self) -> bool:
-        job = self._pool.job
-        job.tell_ranks({"event": "stop"})
-        deadline, running = time.monotonic() + WAIT_SECONDS, job.size
-        while running and time.monotonic() < deadline and not any(m.end for m in job.members):
-            running -= sum(message["event"] == "stopped" for _, message in job.events(deadline))
-        return not running
+    def _is_world_clean(self) -> bool:
+        self._pool.begin_checking_world(_CHECK_SECONDS)
+        return self._pool.wait().left_ranks_clean()
+
+    def _end_scopes(self, next_key: str | None) -> None:
+        if not self._is_stuck:
+            problems, is_alive = pool_end.end_scopes(self._pool, next_key)
+            self.problems += problems
+            self._is_stuck = not is_alive
+
+    def _stop_ranks(self) -> str | None:
+        """They go as far as they can without the run's exit code, which depends on how they go."""
+        pool, seconds = self._pool, pool_end.exit_seconds(self._pool.tests)
+        pool.job.tell_ranks(protocol.Stop(bool(self._session.testsfailed or self.problems)))
+        pool.listen_until(lambda: len(pool.finished) == pool.job.size or bool(pool.ended), seconds)
+        if pool.ended:
+            pool.listen_until(lambda: len(pool.ended) == pool.job.size, DEATH_SECONDS)
+            return pool.describe_deaths(list(pool.ended))
+        if running := [member for member in pool.job.members if member not in pool.finished]:
+            return pool_end.describe_hang(pool, running, seconds)
+        self._has_finished = True
+        return pool_end.describe_exit_statuses(pool)
 
 
-def misfit(item: pytest.Item, size: int) -> str | None:
+def _misfit(item: pytest.Item, size: int) -> str | None:
     if not marker.is_marked(item):
         return None
     spec = marker.spec_of(item)

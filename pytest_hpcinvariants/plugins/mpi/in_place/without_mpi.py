@@ -1,4 +1,4 @@
-"""Keeps the controller that was forked from rank 0 away from MPI. See `in_place`.
+"""Keeps the controller that was forked from rank 0 away from MPI.
 
 A conftest written for `mpiexec pytest` may communicate in any hook, and a call from this copy
 would hang, or corrupt rank 0's own state.
@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import pytest
 from mpi4py import MPI
 
-from pytest_hpcinvariants.interpose import replace_attribute
+from pytest_hpcinvariants import calls
 
 #: The ranks run a conftest's other hooks, and only there can those communicate.
 _REPORTING_HOOKS = (
@@ -32,10 +32,9 @@ class _CannotCommunicate(RuntimeError):
 
 
 def leave_mpi(config: pytest.Config) -> None:
-    for cls in (MPI.Comm, MPI.Intracomm):
-        for name, attribute in list(vars(cls).items()):
-            if callable(attribute) and not name.startswith(("_", "Get_", "Is_")):
-                replace_attribute(cls, name, _refuse)
+    methods = [*calls.methods_of(MPI.Comm), *calls.methods_of(MPI.Intracomm)]
+    harmless = [m for m in methods if m.name.startswith(("Get_", "Is_")) or _is_property(m.name)]
+    calls.listen({m: _refuse for m in methods if m not in harmless}, calls.Layer.REPLACE)
     plugins = config.pluginmanager
     for name, conftest in plugins.list_name_plugin():
         if name.endswith("conftest.py") and conftest is not None:
@@ -45,6 +44,10 @@ def leave_mpi(config: pytest.Config) -> None:
                 if hook.startswith(_REPORTING_HOOKS):
                     setattr(stand_in, hook, _until_it_communicates(function, config))
             plugins.register(stand_in)
+
+
+def _is_property(name: str) -> bool:
+    return not callable(getattr(MPI.Intracomm, name))
 
 
 def _until_it_communicates(hook: Callable[..., Any], config: pytest.Config) -> Callable[..., Any]:
@@ -63,7 +66,7 @@ def _until_it_communicates(hook: Callable[..., Any], config: pytest.Config) -> C
     return guarded
 
 
-def _refuse(*args: object, **kwargs: object) -> NoReturn:
+def _refuse(call: object) -> NoReturn:
     raise _CannotCommunicate(
         "the process that writes the merged report is no rank, so it cannot communicate. "
         "Do that in a fixture, or in pytest_sessionfinish."

@@ -6,20 +6,19 @@ ended, and each search is shown that same ending, so all make the same next choi
 
 from __future__ import annotations
 
-import array
 import contextlib
 import enum
 import functools
-import time
+import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import hypothesis
 import hypothesis.core
 import pytest
-from mpi4py import MPI
 
-from pytest_hpcinvariants.mpi.world import wait_for
+from pytest_hpcinvariants.mpi.world import PrivateWorld
 
 _PATIENCE_SECONDS = 3.0
 _SETTINGS = "_hypothesis_internal_use_settings"  # `@settings` refuses to be applied twice
@@ -43,18 +42,19 @@ class _Abandon(BaseException):
 
 
 @contextlib.contextmanager
-def in_lockstep(item: pytest.Item, comm: MPI.Intracomm | None, seed: int) -> Iterator[None]:
+def in_lockstep(item: pytest.Item, world: PrivateWorld, seed: int) -> Iterator[None]:
     # What --hypothesis-seed sets. It also reaches state machines and nested `@given` tests.
     core: Any = hypothesis.core
     if core.global_force_seed is None:
         core.global_force_seed = seed
+    _draw_no_constants_from_modules()
     test = getattr(item, "obj", None)
     test = getattr(test, "__func__", test)
     handle = getattr(test, "hypothesis", None)
-    if handle is None or comm is None or comm.size == 1:
+    if handle is None or world.comm is None or world.comm.size == 1:
         yield
         return
-    search = _Search(comm)
+    search = _Search(world)
     inner, settings = handle.inner_test, getattr(test, _SETTINGS)
     handle.inner_test = search.wrap(inner)
     setattr(test, _SETTINGS, _without_local_choices(settings))
@@ -80,6 +80,15 @@ def in_lockstep(item: pytest.Item, comm: MPI.Intracomm | None, seed: int) -> Ite
         raise own
 
 
+@functools.cache
+def _draw_no_constants_from_modules() -> None:
+    """Hypothesis draws literals from the user's imported modules, which differ among ranks."""
+    providers: Any = sys.modules.get("hypothesis.internal.conjecture.providers")
+    if hasattr(providers, "_get_local_constants"):
+        none = providers.Constants()
+        providers._get_local_constants = lambda: none
+
+
 def _without_local_choices(settings: hypothesis.settings) -> hypothesis.settings:
     """Drop whatever depends on one rank's clock, files or executed lines."""
     return hypothesis.settings(
@@ -93,8 +102,8 @@ def _without_local_choices(settings: hypothesis.settings) -> hypothesis.settings
 
 
 class _Search:
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        self._comm = comm
+    def __init__(self, world: PrivateWorld) -> None:
+        self._world = world
         self.own_error: BaseException | None = None
         self.remarks: list[str] = []
 
@@ -129,9 +138,5 @@ class _Search:
 
     def agree(self, own: _Ending, in_trouble: bool = False) -> _Ending | None:
         """None if we are in trouble and the others do not come, being stuck in a collective."""
-        self._endings = array.array("i", [own])  # must outlive a request that we abandon
-        request = self._comm.Iallreduce(MPI.IN_PLACE, self._endings, MPI.MAX)
-        limit = time.monotonic() + _PATIENCE_SECONDS
-        if wait_for(request, lambda: in_trouble and time.monotonic() > limit):
-            return _Ending(self._endings[0])
-        return None
+        agreed = self._world.largest(own, _PATIENCE_SECONDS if in_trouble else math.inf)
+        return None if agreed is None else _Ending(int(agreed))

@@ -1,27 +1,66 @@
 """The script that each rank of a pool runs: pytest, started as the controller was.
 
-It imports nothing of ours, because pytest wants to be the first to import its plugins.
+Given two descriptors as arguments it is the template instead, and its forks are the ranks.
 """
 
 import gc
+import importlib
 import json
 import os
+import socket
 import sys
 import traceback
 
-if __name__ == "__main__":
-    descriptor = int(os.environ["HPCINVARIANTS_RANK"].split(",")[0])
-    briefing = json.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
-    sys.path[:], sys.argv[:] = briefing["sys_path"], briefing["sys_argv"]
-    exit_at_once = os._exit  # the plugin replaces it, to report the user's calls
-    gc.disable()  # until pytest is loaded, which makes no garbage; see PoolRank
-    try:
-        import pytest
 
-        code = int(pytest.main(briefing["arguments"]))
+def run_pytest() -> None:
+    import pytest
+
+    from pytest_hpcinvariants.mpi.channel import Connection
+    from pytest_hpcinvariants.mpi.supervisor.rank_files import RankFiles, size_of
+    from pytest_hpcinvariants.mpi.supervisor.starting import RANK_VARIABLE
+    from pytest_hpcinvariants.plugins.mpi.protocol import RankSetup
+    from pytest_hpcinvariants.plugins.mpi.rank.plugin import PoolRank
+
+    # Removed, so that a pytest which a test starts is not taken for this rank.
+    setup_file, channel, *files = map(int, os.environ.pop(RANK_VARIABLE).split(","))
+    setup = RankSetup(**json.loads(os.pread(setup_file, size_of(setup_file), 0)))
+    os.close(setup_file)
+    for descriptor in (channel, *files):
+        os.set_inheritable(descriptor, False)
+    sys.path[:], sys.argv[:] = setup.sys_path, setup.sys_argv
+    exit_at_once = os._exit  # the plugin replaces it, to report the user's calls
+    try:
+        rank = PoolRank(setup, Connection(socket.socket(fileno=channel)), RankFiles(*files))
+        code = int(pytest.main(setup.arguments, plugins=[rank]))
     except BaseException:
         traceback.print_exc()
         code = 1
     if code:
         # A normal exit would wait in MPI_Finalize for ranks that are not coming.
         exit_at_once(code)
+
+
+def run_forked() -> None:
+    # Python's own generator seeds itself again in a fork, and numpy's does not.
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    run_pytest()
+
+
+def be_template(control: int, server: int) -> None:
+    from pytest_hpcinvariants import plugin
+    from pytest_hpcinvariants.mpi.supervisor import template
+    from pytest_hpcinvariants.plugins.mpi import private_names
+
+    ours = [*plugin.pytest_plugins, "pytest_hpcinvariants.plugins.mpi.rank.plugin"]
+    for name in [*private_names.built_in_plugins(), *ours, "pdb", "packaging.version"]:
+        importlib.import_module(name)
+    template.serve(control, server, run_forked)
+
+
+if __name__ == "__main__":
+    gc.disable()  # until pytest is loaded, which makes no garbage; see PoolRank
+    # Our folder would hide other modules, and our package may not be on the path yet.
+    del sys.path[0]
+    sys.path.append(__file__.rsplit(os.sep, 5)[0])
+    be_template(*map(int, sys.argv[1:])) if sys.argv[1:] else run_pytest()

@@ -1,9 +1,9 @@
-"""Measures coverage on a rank, for the controller's pytest-cov to combine."""
+"""Measures coverage on a rank, for the controller's pytest-cov or `coverage run` to combine."""
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Generator
+from typing import Any
 
 import coverage
 import pytest
@@ -12,15 +12,9 @@ import pytest
 class RankCoverage:
     """Stands in for pytest-cov, which on every rank would erase and combine the same files."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        self._by_test = options.cov_context == "test"
-        self._coverage = coverage.Coverage(
-            source=None if True in options.cov_source else options.cov_source,
-            branch=options.cov_branch,
-            config_file=options.cov_config,
-            data_suffix=True,
-        )
-        options.cov_source = []
+    def __init__(self, arguments: dict[str, Any], by_test: bool) -> None:
+        self._by_test = by_test
+        self._coverage = coverage.Coverage(**arguments, data_suffix=True)
         # A rank may rightly never reach the code that is measured.
         quiet = ["no-data-collected", "module-not-imported", "module-not-measured"]
         self._coverage.set_option("run:disable_warnings", quiet)

@@ -1,21 +1,21 @@
 import os
 import sys
 
-from pytest_hpcinvariants.mpi.launch import vendors as launcher
+from pytest_hpcinvariants.mpi.launch import vendors
 
 
 def test_the_probe_finds_the_librarys_launcher_behind_another_on_path(tmp_path):
     impostor = tmp_path / "mpiexec"
     impostor.write_text("#!/bin/sh\necho Some Other MPI\n")
     impostor.chmod(0o755)
-    quick = launcher.find_installation(os.environ)
+    quick = vendors.find_installation(os.environ)
     # Any MPI4PY_ variable may pick another library, so this takes the slow way.
     environ = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}", "MPI4PY_RC_THREADS": "1"}
-    probed = launcher.find_installation(environ)
+    probed = vendors.find_installation(environ)
     assert probed.vendor == quick.vendor
     assert probed.launcher.rpartition("/")[0] == quick.launcher.rpartition("/")[0]
 
 
 def test_programs_are_found_in_an_environment_that_is_not_activated():
-    found = launcher.resolve_program("pytest", {"PATH": "/nowhere"})
+    found = vendors.resolve_program("pytest", {"PATH": "/nowhere"})
     assert found.rpartition("/")[0] == sys.executable.rpartition("/")[0]

@@ -1,6 +1,7 @@
 import pytest
 
 from pytest_hpcinvariants.mpi.launch import gpus
+from pytest_hpcinvariants.mpi.launch.errors import NotEnoughResources
 from pytest_hpcinvariants.mpi.launch.placement import placement
 
 STEP = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "1"}
@@ -39,7 +40,7 @@ def test_the_second_rank_gets_the_next_visible_gpus(count, environ, expected):
 
 @pytest.mark.parametrize(("count", "visible"), [(8, ""), (8, "-1"), (8, "0"), (1, "0,1")])
 def test_neither_the_count_nor_the_visible_list_is_exceeded(count, visible):
-    with pytest.raises(gpus.TooFewGpus, match="needs 2 GPUs"):
+    with pytest.raises(NotEnoughResources, match="needs 2 GPUs"):
         gpus.assign(1, 1, count, {"CUDA_VISIBLE_DEVICES": visible})
 
 

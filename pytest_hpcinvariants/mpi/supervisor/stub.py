@@ -1,0 +1,57 @@
+"""The script that the launcher starts for each rank: `stub.py TEMPLATE ADDRESS...`.
+
+It has a supervisor started, stands in for the rank until that has ended, and exits with its code.
+With TEMPLATE "-" the supervisor is forked from here, and otherwise from the template of that
+name. Every launch waits for this script, so it imports as little as it can.
+"""
+
+import _socket
+import marshal
+import os
+import sys
+
+_SIGKILL = 9
+
+
+def _fork_supervisor(addresses: list[str]) -> _socket.socket:
+    near, far = _socket.socketpair()
+    if os.fork() == 0:
+        near.close()
+        sys.path.append(__file__.rsplit(os.sep, 4)[0])
+        from pytest_hpcinvariants.mpi.supervisor.parent import supervise
+
+        supervise(far.detach(), addresses, rank_main=None)
+    far.close()
+    return near
+
+
+def _ask_template(name: str, addresses: list[str]) -> _socket.socket:
+    """Hand over what the launcher gave us. See `template` for the other side."""
+    template = _socket.socket(_socket.AF_UNIX)
+    template.connect(f"\0{name}")
+    descriptors = [1, 2, *([int(os.environ["PMI_FD"])] if "PMI_FD" in os.environ else [])]
+    packed = b"".join(descriptor.to_bytes(4, sys.byteorder) for descriptor in descriptors)
+    template.sendmsg([b"!"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)])
+    template.sendall(marshal.dumps((addresses, dict(os.environ), os.umask(0))))
+    return template
+
+
+def _follow(supervisor: _socket.socket) -> int:
+    """The supervisor says the rank's process id, and at last its exit code."""
+    match [int(word) for word in b"".join(iter(lambda: supervisor.recv(64), b"")).split()]:
+        case [_, code]:
+            return code
+        case [rank]:  # the supervisor was killed, so nobody else will end what the rank started
+            try:  # noqa: SIM105 (contextlib is slow to import)
+                os.killpg(rank, _SIGKILL)
+            except OSError:
+                pass
+    return 1
+
+
+if __name__ == "__main__":
+    del sys.path[0]
+    name, *addresses = sys.argv[1:]
+    os._exit(
+        _follow(_fork_supervisor(addresses) if name == "-" else _ask_template(name, addresses))
+    )

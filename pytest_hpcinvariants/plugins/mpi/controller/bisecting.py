@@ -1,0 +1,120 @@
+"""`--hpc-bisect`: finds the test that passed, and left its ranks damaged for a later one.
+
+Each trial runs some of the pool's tests on fresh ranks, and reports nothing. The search is for the
+shortest start of the list that still does the damage. Its last test is then tried by itself.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import os
+import shlex
+from collections.abc import Callable, Sequence
+
+import pytest
+
+from pytest_hpcinvariants.mpi.launch.errors import LaunchError
+from pytest_hpcinvariants.plugins.checks import unreported
+from pytest_hpcinvariants.plugins.mpi import protocol
+from pytest_hpcinvariants.plugins.mpi.controller import pool_end
+from pytest_hpcinvariants.plugins.mpi.controller.merging import Merger
+from pytest_hpcinvariants.plugins.mpi.controller.pool import Pool
+from pytest_hpcinvariants.plugins.mpi.test_ids import key_of, names_of
+from pytest_hpcinvariants.wording import plural
+
+Tests = tuple[pytest.Item, ...]
+StartPool = Callable[[pytest.Item], Pool]
+
+
+def blame_for_failure(tests: Sequence[pytest.Item], start: StartPool) -> str:
+    """The last of `tests` has failed."""
+    *earlier, victim = tests
+
+    def fails_after(chosen: Tests) -> bool:
+        pool = start(victim)
+        try:
+            return _run(pool, (*chosen, victim)) is victim
+        finally:
+            _end(pool)
+
+    alone = "it fails on fresh ranks too, so no earlier test is to blame."
+    return _search(tuple(earlier), fails_after, [victim], alone)
+
+
+def blame_for_exit(tests: Sequence[pytest.Item], start: StartPool) -> str:
+    """The ranks that ran `tests` have crashed or hung at exit."""
+
+    def fails_after(chosen: Tests) -> bool:
+        pool = start(tests[0])
+        try:
+            _run(pool, chosen)
+            if pool.promised == "" or not pool_end.end_scopes(pool, None)[1]:
+                return False
+            pool.job.tell_ranks(protocol.Stop())
+            return pool_end.await_exit(pool, False, pool_end.exit_seconds(tests)) is not None
+        finally:
+            pool.job.kill()
+
+    alone = "it happens on ranks that run no test, so an import or a conftest is to blame."
+    return _search(tuple(tests), fails_after, [], alone)
+
+
+def _search(
+    suspects: Tests, fails_after: Callable[[Tests], bool], victims: list[pytest.Item], alone: str
+) -> str:
+    fails = functools.cache(fails_after)
+    try:
+        if fails(()):
+            return f"--hpc-bisect: {alone}"
+        # All of them did the damage once, so that is tried again only if no fewer do.
+        last = bisect.bisect(range(1, len(suspects)), False, key=lambda n: fails(suspects[:n]))
+        culprit = suspects[last]
+        if fails((culprit,)):
+            command = _command([culprit, *victims])
+            return (
+                f"--hpc-bisect: the cause is {culprit.nodeid}, which ran earlier on these ranks. "
+                f"Without it all is well. This shows the failure:\n  {command}"
+            )
+        if fails(suspects[: last + 1]):
+            return (
+                f"--hpc-bisect: it needs several earlier tests, of which {culprit.nodeid} is the "
+                "last. That one alone is not enough, and on fresh ranks all is well."
+            )
+    except LaunchError as error:
+        return f"--hpc-bisect could not start its ranks: {error}"
+    return (
+        "--hpc-bisect: the failure does not repeat, on fresh ranks or after the same "
+        f"{plural(len(suspects), 'test')}, so it depends on timing, or on something outside them."
+    )
+
+
+def _run(pool: Pool, tests: Tests) -> pytest.Item | None:
+    """Return the test that fails, after which the ranks are of no more use."""
+    for position, test in enumerate(tests, 1):
+        pool.begin([(test, key_of(tests[position]) if tests[position:] else None)])
+        with unreported(test):
+            if Merger(pool.wait_for_test()).has_failed():
+                return test
+    return None
+
+
+def _end(pool: Pool) -> None:
+    try:
+        if pool.promised is not None:
+            pool_end.interrupt(pool)
+    finally:
+        pool.job.kill()
+
+
+def _command(tests: Sequence[pytest.Item]) -> str:
+    config = tests[0].config
+    keeps_order = ["-p", "no:randomly"] * (config.getoption("randomly_seed", None) is not None)
+    options = [word for word in config.invocation_params.args if _changes_the_ranks(str(word))]
+    folder = config.invocation_params.dir
+    ids = ("::".join([os.path.relpath(test.path, folder), *names_of(test)]) for test in tests)
+    return shlex.join(["pytest", *keeps_order, *options, *ids])
+
+
+def _changes_the_ranks(word: str) -> bool:
+    return word in ("--hpc-all", "--hpc-sanitize", "--hpc-sanitize-native")

@@ -1,0 +1,83 @@
+"""The controller during collection, before it knows whether any test needs ranks.
+
+This module is loaded in every run, so it imports the rest only when that is so. It also notes what
+only the ranks can settle: an id that names no test here, and a module that cannot be imported in a
+world of one.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Generator
+
+import pytest
+
+from pytest_hpcinvariants.plugins.mpi import marker, private_names, settings
+from pytest_hpcinvariants.plugins.mpi.controller.run_again import RunAgain
+from pytest_hpcinvariants.plugins.mpi.keys import COLLECTED
+from pytest_hpcinvariants.plugins.mpi.test_ids import Doubts, WantedIds, take_placeholders
+
+_MENTIONS_MARKER = re.compile(rb"mark\.(mpi|parallel)\b")
+
+
+class Collecting:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._wanted = WantedIds()
+        self._doubts = Doubts()
+        self._is_warm = self._is_listing = bool(config.getoption("collectonly"))
+        config.pluginmanager.register(RunAgain(config))
+
+    def pytest_collection(self) -> None:
+        self._wanted.add(self._config.invocation_params.dir, self._config.args)
+        if self._config.getoption("lf", False):
+            self._wanted.add(self._config.rootpath, private_names.last_failed(self._config))
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if not self._is_warm and marker.is_marked(metafunc.definition):
+            from pytest_hpcinvariants.plugins.mpi.controller.starting import starter_of
+
+            self._is_warm = True
+            starter_of(self._config).warm_up()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if "mpi4py.MPI" not in sys.modules or self._is_listing:
+            return report
+        is_held = not report.passed and isinstance(collector, pytest.Module)
+        placeholders = self._wanted.placeholders(collector, report.result)
+        if not (is_held or (placeholders and report.passed)) or not self._may_need_ranks(collector):
+            return report
+        if is_held:
+            self._doubts.modules[collector] = report
+        return pytest.CollectReport(report.nodeid, "passed", None, [*report.result, *placeholders])
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        self._doubts.ids += take_placeholders(items)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        # `-k` may have been meant for a case that only the ranks have.
+        if not session.items and self._config.getoption("keyword") and "mpi4py.MPI" in sys.modules:
+            self._doubts.unselected = [
+                *filter(marker.is_marked, self._config.stash.get(COLLECTED, []))
+            ]
+        if any(map(marker.is_marked, session.items)) or (self._doubts and not self._is_listing):
+            from pytest_hpcinvariants.plugins.mpi.controller.plugin import take_control
+
+            take_control(session, self._doubts)
+
+    def _may_need_ranks(self, collector: pytest.Collector) -> bool:
+        if settings.read(self._config).all_on_ranks:
+            return True
+        return collector.path.is_file() and bool(
+            _MENTIONS_MARKER.search(collector.path.read_bytes())
+        )

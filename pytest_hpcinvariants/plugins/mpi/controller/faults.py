@@ -1,0 +1,95 @@
+"""Words for what only ranks can do wrong: die, hang, strand each other, or leave a message."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.mpi.diagnosis import describe_positions
+from pytest_hpcinvariants.plugins.mpi.controller.attempt import Attempt, Said
+from pytest_hpcinvariants.units import format_duration, format_size
+from pytest_hpcinvariants.wording import format_ranks, plural
+
+_MAX_STRAYS_SHOWN = 4
+
+
+def describe_fault(attempt: Attempt) -> str | None:
+    """None unless a rank died, the time ran out, or only some ranks called `pytest.exit`."""
+    notes = [conversation.explain() for conversation in attempt.conversations.values()]
+    if attempt.stop == "death":
+        others = _positions(attempt)
+        text = attempt.deaths + (f"\n\nMeanwhile:\n{others}" if others else "")
+    elif attempt.stop == "timeout":
+        text = _describe_timeout(attempt)
+    else:
+        return _describe_lone_exit(attempt)
+    return "\n".join([text, *filter(None, notes)])
+
+
+def describe_stranding(attempt: Attempt) -> str:
+    failed = [rank for rank, report in attempt.said() if report.outcome in ("failed", "xfailed")]
+    positions = _positions(attempt, but={*failed, *attempt.exit_requests()})
+    if not positions:
+        return ""
+    later = format_duration(attempt.grace)
+    return f"{later} later some ranks were still busy, and were stopped:\n{positions}"
+
+
+def describe_skips(skipped: Said) -> str:
+    trouble = skipped[0][1].trouble
+    reason = trouble.longrepr[2].removeprefix("Skipped: ") if trouble else ""
+    return f"{format_ranks(rank for rank, _ in skipped)} skipped ({reason})"
+
+
+def stray_finding(attempt: Attempt) -> Finding | None:
+    dones = {rank: record.done for rank, record in attempt.records.items() if record.done}
+    strays = [(receiver, *stray) for receiver, done in dones.items() for stray in done.strays]
+    if not strays:
+        return None
+    lines = [
+        f"  rank {source} to rank {receiver} on {comm}: tag {tag}, {format_size(nbytes)}"
+        for receiver, comm, source, tag, nbytes in strays[:_MAX_STRAYS_SHOWN]
+    ]
+    if len(strays) > len(lines):
+        lines.append(f"  and {len(strays) - len(lines):,} more")
+    return Finding(
+        "unreceived-message",
+        f"the test left {plural(len(strays), 'message')} that no rank received:\n"
+        + "\n".join(lines)
+        + "\nA later receive could get it by mistake. --hpc-sanitize shows the sending line.",
+        ranks=tuple(sorted({rank for stray in strays for rank in (stray[0], stray[2])})),
+    )
+
+
+def _describe_timeout(attempt: Attempt) -> str:
+    skipped = [(r, e) for r, e in attempt.said() if e.outcome == "skipped" and e.when != "subtest"]
+    cause = (
+        f"The likely cause: {describe_skips(skipped)}, and the others wait for it. "
+        "Skip on all ranks or on none."
+        if skipped
+        else "If it only needs longer, raise the marker's timeout= or --hpc-timeout. If it is a "
+        "deadlock, --hpc-sanitize explains it, or --hpc-sanitize-native where compiled code calls "
+        "MPI."
+    )
+    timeout = format_duration(attempt.timeout)
+    return f"Timeout: the test did not end within {timeout}.\n{_positions(attempt)}\n{cause}"
+
+
+def _describe_lone_exit(attempt: Attempt) -> str | None:
+    requests = attempt.exit_requests()
+    if not requests or len(requests) == len(attempt.records) or attempt.stop == "quit":
+        return None
+    reason = next(iter(requests.values())).reason
+    return f"{format_ranks(requests)} asked pytest to exit ({reason}), and the other ranks did not."
+
+
+def _positions(attempt: Attempt, but: Collection[int] = ()) -> str:
+    """Of the living ranks that did not finish, less those in `but` that only wait for the rest."""
+    states = {
+        rank: record.state
+        for rank, record in attempt.records.items()
+        if (record.state is not None or record.done is None)
+        and rank not in attempt.dead
+        and not (rank in but and record.state is not None and record.state.phase == "finished")
+    }
+    return describe_positions(states)

@@ -1,0 +1,146 @@
+"""Takes the ranks' word for which tests there are.
+
+A suite that was written for `mpiexec pytest` reads the world's size at import, and the controller
+imports it in a world of one. A test that only the ranks have is added to the run, and one that only
+the controller has is skipped. Ranks that disagree among themselves are an error.
+"""
+
+from __future__ import annotations
+
+import weakref
+from pathlib import Path
+
+import pytest
+
+from pytest_hpcinvariants.mpi.launch.errors import LaunchError, NotEnoughResources
+from pytest_hpcinvariants.plugins.mpi import marker, private_names, protocol
+from pytest_hpcinvariants.plugins.mpi.controller.pool import Pool
+from pytest_hpcinvariants.plugins.mpi.controller.pools import recipe_of
+from pytest_hpcinvariants.plugins.mpi.keys import COLLECTED, DESELECTED
+from pytest_hpcinvariants.plugins.mpi.parameters import shuffled_keys
+from pytest_hpcinvariants.plugins.mpi.test_ids import file_of, is_within, key_of
+from pytest_hpcinvariants.wording import format_ranks
+
+_DESCRIBE_SECONDS = 60.0
+
+
+class RankOnlyItem(pytest.Item):
+    """Stands for a test that the controller has not collected. It never runs here."""
+
+    line: int | None
+    names: list[str]
+
+    def runtest(self) -> None:
+        raise NotImplementedError
+
+    def reportinfo(self) -> tuple[Path, int | None, str]:
+        return self.path, self.line, ".".join(self.names)
+
+
+class RankCollection:
+    def __init__(self, session: pytest.Session) -> None:
+        self._session = session
+        self._shared: weakref.WeakKeyDictionary[Pool, set[str]] = weakref.WeakKeyDictionary()
+        config = session.config
+        self._known = set(map(key_of, [*session.items, *config.stash.get(DESELECTED, [])]))
+        self._files = {
+            item.path: file for item in config.stash.get(COLLECTED, []) if (file := file_of(item))
+        }
+        # These options prune our collection, and not the ranks'.
+        self._only: set[str] | None = None
+        failed = private_names.last_failed(config)
+        if config.getoption("lf", False) and failed:
+            self._only = set(failed)
+
+    def shared_keys(self, pool: Pool) -> set[str]:
+        """The tests that every rank has."""
+        if pool not in self._shared:
+            first, *others = pool.ready.values()
+            common = set(first.keys).intersection(*(other.keys for other in others))
+            prints = (ready.fingerprints for ready in pool.ready.values())
+            self._shared[pool] = common - shuffled_keys(prints)
+        return self._shared[pool]
+
+    def is_new(self, pool: Pool) -> bool:
+        return pool not in self._shared
+
+    def require(self, item: pytest.Item, pool: Pool) -> None:
+        """Raises `NotEnoughResources` if no rank has the test, and `LaunchError` if they differ."""
+        key = key_of(item)
+        if key in self.shared_keys(pool):
+            return
+        lacking = [ready.rank for ready in pool.ready.values() if key not in ready.keys]
+        if not lacking:
+            raise LaunchError(
+                "the ranks have this test's parameters in different orders, so they would run "
+                "different cases. If the parameters come from a set, use a list."
+            )
+        causes = [
+            t for r in lacking for t in pool.not_collected.get(r, []) if is_within(key, t.key)
+        ]
+        if error := next((cause for cause in causes if not cause.is_skip), None):
+            raise LaunchError(
+                f"{format_ranks(lacking)} could not collect this test, though pytest's own "
+                f"process could. Make the module importable on every rank.\n{error.text}"
+            )
+        if len(lacking) < pool.job.size:
+            raise LaunchError(
+                f"{format_ranks(lacking)} did not collect this test, and the other ranks did. Keep "
+                "the rank out of parameters' ids and module-level skips, and read it in the test."
+            )
+        raise NotEnoughResources(
+            causes[0].text.removeprefix("Skipped: ")
+            if causes
+            else f"a world of {pool.job.size} does not collect this test; only pytest's own "
+            "process, which is a world of 1, does"
+        )
+
+    def discover(self, pool: Pool, like: pytest.Item) -> list[pytest.Item]:
+        """The tests that only these ranks have. `like` is a test that the pool was started for."""
+        self.shared_keys(pool)
+        tests: list[protocol.RankOnlyTest] = []
+        unseen = set(self._known)
+        for member, ready in pool.ready.items():
+            if keys := [key for key in ready.keys if key not in unseen]:
+                unseen.update(keys)
+                tests += pool.describe(member, keys, _DESCRIBE_SECONDS)
+        items = [self._item_for(t) for t in tests if self._only is None or t.nodeid in self._only]
+        if not items:
+            return []
+        # A test for another number of ranks is for that pool to name, if there is to be one.
+        others = set(map(_recipe, filter(marker.is_marked, self._session.items))) - {_recipe(like)}
+        items = [item for item in items if _recipe(item) not in others]
+        self._known.update(map(key_of, items))
+        return items
+
+    def is_known(self, key: str) -> bool:
+        return key in self._known
+
+    def _item_for(self, test: protocol.RankOnlyTest) -> pytest.Item:
+        path = Path(test.path)
+        if path not in self._files:
+            self._files[path] = pytest.Module.from_parent(self._session, path=path)
+        name = "::".join(test.names)
+        item = RankOnlyItem.from_parent(self._files[path], name=name, nodeid=test.nodeid)
+        item.line, item.names = test.line, test.names
+        item.add_marker(pytest.mark.mpi(**test.marker))
+        return item
+
+
+def insert(items: list[pytest.Item], new: list[pytest.Item], first: int) -> None:
+    """Put each after the last case of its function, or else of its file; none before `first`."""
+    last: dict[object, int] = {}
+    for position, item in enumerate(items):
+        last[item.path] = last[key_of(item).partition("[")[0]] = position
+    order = {item: (position, 0) for position, item in enumerate(items)}
+    for item in new:
+        near = last.get(key_of(item).partition("[")[0], last.get(item.path, len(items)))
+        order[item] = (max(near, first - 1), 1)
+    items[:] = sorted([*items, *new], key=order.__getitem__)
+
+
+def _recipe(item: pytest.Item) -> object:
+    try:
+        return recipe_of(item)
+    except ValueError:
+        return item

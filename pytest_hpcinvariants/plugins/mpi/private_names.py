@@ -1,0 +1,47 @@
+"""TEMPORARY: to be merged into plugins/pytest_private.py."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+from _pytest.config import default_plugins
+
+
+def end_scopes_one_by_one(
+    session: pytest.Session, next_item: pytest.Item | None
+) -> Iterator[tuple[str, pytest.CallInfo[None]]]:
+    """Like `end_scopes`, giving each scope's node id with how its teardown went."""
+    state: Any = session._setupstate
+    shared = next_item.listchain() if next_item else []
+    for node in reversed([node for node in state.stack if node not in shared]):
+        call = pytest.CallInfo.from_call(lambda n=node: state.teardown_exact(n.parent), "teardown")  # type: ignore[misc]
+        yield node.nodeid, call
+
+
+def is_unexpected_success(call: pytest.CallInfo[None]) -> bool:
+    """Whether pytest raised this for a unittest case whose `expectedFailure` passed."""
+    module = sys.modules.get("_pytest.unittest")
+    if module is None or call.excinfo is None:
+        return False
+    return call.excinfo.tb.tb_frame.f_code is module.TestCaseFunction.addUnexpectedSuccess.__code__
+
+
+def built_in_plugins() -> list[str]:
+    """The modules that every pytest run imports."""
+    return [f"_pytest.{name}" for name in default_plugins]
+
+
+def last_failed(config: pytest.Config) -> dict[str, bool]:
+    """The ids that `--lf` selects. At the end of the run, pytest saves them for the next."""
+    ids: dict[str, bool] = getattr(config.pluginmanager.get_plugin("lfplugin"), "lastfailed", {})
+    return ids
+
+
+def is_the_whole_program() -> bool:
+    """False if a script has called `pytest.main`, and will go on after it."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code.co_name.lstrip("_") == "console_main" for frame in frames)
