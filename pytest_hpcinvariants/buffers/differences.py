@@ -98,10 +98,7 @@ class Differences:
         rows = [(self._place(each), _values(each, joint)) for each in self._ranges]
         lines = table(rows, self._range_count, "range")
         if self.margin is not None and self._worst is not None:
-            if self.count > 1:
-                lines += (
-                    f"\n  worst item: {self._place(self._worst)}  {_values(self._worst, joint)}"
-                )
+            lines += f"\n  worst item: {self._place(self._worst)}  {_values(self._worst, joint)}"
             absolute, relative = self.margin.absolute, self.margin.relative
             lines += f"\n  largest difference: {absolute:.3g} absolute, {relative:.3g} relative"
         if self._map is None or min(self._shape) == 1:

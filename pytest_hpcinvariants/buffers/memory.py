@@ -17,6 +17,7 @@ __tracebackhide__ = True
 
 Array = NDArray[Any]
 
+_MAX_VIEWS = 100  # Of some objects, such as a mock, every `base` has a `base`.
 _DLPACK_HOST_DEVICES = {1, 3, 11}  # The CPU, and host memory pinned by CUDA or ROCm.
 
 
@@ -95,7 +96,7 @@ def _mpi_owner(buffer: Any) -> Any:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None:
         return None
-    while True:
+    for _ in range(_MAX_VIEWS):
         is_memoryview = isinstance(buffer, memoryview | mpi.buffer)
         try:
             parent = buffer.obj if is_memoryview else getattr(buffer, "base", None)
@@ -104,3 +105,4 @@ def _mpi_owner(buffer: Any) -> Any:
         if parent is None:
             return buffer if isinstance(buffer, mpi.Win | mpi.buffer) else None
         buffer = parent
+    return None

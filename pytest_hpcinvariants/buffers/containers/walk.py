@@ -130,10 +130,11 @@ def _look_into(thing: Any) -> Leaf | Contents:
         return value
     if listed := library_contents(thing):
         return listed
+    # Before `is_array` asks for attributes, which a dict of settings may take for its keys.
+    if not hasattr(type(thing), "__dlpack__") and (listed := _standard_contents(thing)):
+        return listed
     if is_array(thing):
         return Dense(read_array(thing))
-    if listed := _standard_contents(thing):
-        return listed
     if hasattr(type(thing), "__array__"):  # such as a dataset of h5py or an array of dask
         return iter([("", np.asanyarray(thing))])
     raise TypeError(_not_readable(thing))

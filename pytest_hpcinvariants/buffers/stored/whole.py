@@ -112,6 +112,8 @@ class WholeResult:
         return {"": Dense(as_in_old_file(array, old.dtype))}
 
     def _describe_container(self, changes: list[Change]) -> str:
+        # Only the first few are shown in full, so the worst go first.
+        changes.sort(key=lambda change: -change.margin.absolute if change.margin else -np.inf)
         root = name_of(self._values, default=self._name)
         text = (
             f"differs {self._tolerance} in {plural(len(changes), 'place')} (stored -> now)\n\n"

@@ -19,6 +19,7 @@ from pytest_hpcinvariants.buffers.stored.whole import Comparison, WholeResult
 from pytest_hpcinvariants.buffers.tolerances import Tolerance
 from pytest_hpcinvariants.findings import Finding, Report
 from pytest_hpcinvariants.frames import user_location
+from pytest_hpcinvariants.plugins.bandwidth.keys import PLOTS
 from pytest_hpcinvariants.plugins.buffers.file_names import (
     CANDIDATES_FOLDER,
     FAILURES_FOLDER,
@@ -128,7 +129,7 @@ class GoldenFile:
         )
 
     def _plot(self, stored: Path) -> list[str]:
-        folder = _plots_folder(self._item.config)
+        folder = self._item.config.stash.get(PLOTS, None)
         if folder is None:
             return []
         from pytest_hpcinvariants.buffers.stored.plot import draw
@@ -143,10 +144,3 @@ class GoldenFile:
         except OSError as error:
             return [f"A picture of the difference could not be saved: {error}"]
         return [f"A picture of the difference is in\n  {shown(path)}"]
-
-
-def _plots_folder(config: pytest.Config) -> Path | None:
-    """The folder of `--hpc-plots`. That of its ini twin is relative to the root."""
-    given = get_option(config, "--hpc-plots", str, "")
-    base = config.invocation_params.dir if config.getoption("hpc_plots") else config.rootpath
-    return base / Path(given).expanduser() if given else None

@@ -47,11 +47,12 @@ class UpdateAtEnd(WholeRun):
             self._take(report)
         return (yield)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         try:
             self._write_agreed(session)
-        finally:
+            return (yield)
+        finally:  # Only now have the workers of an interrupted run stopped making candidates.
             for folder, lock in self._locks.items():
                 _remove_candidates(folder, lock)
 
@@ -62,7 +63,7 @@ class UpdateAtEnd(WholeRun):
         payload = payload_of(report)
         disputes: dict[str, Finding] = {}
         # What a test that was skipped, or that failed as expected, had to say is not trusted.
-        for fields in [] if report.skipped else payload.for_run.get(PROPOSALS, []):
+        for fields in payload.for_run.get(PROPOSALS, []) if report.passed or report.failed else []:
             proposal = Proposal(**fields)
             if Path(proposal.contents).parent.name == CANDIDATES_FOLDER:
                 self._share(Path(proposal.contents).parent.parent)

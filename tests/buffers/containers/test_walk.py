@@ -147,6 +147,16 @@ def test_what_cannot_be_compared_is_refused_by_its_path(state):
             Snapshot(state)
 
 
+def test_settings_whose_attributes_are_their_keys_are_a_dict():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    settings = Settings(base=1)
+    snap = Snapshot(settings)
+    settings["base"] = 2
+    assert snap.diff() == {'["base"]': None}
+
+
 def test_a_registered_type_and_its_subclasses_are_read_at_each_comparison(failure):
     class Vec:
         def __init__(self):
