@@ -36,6 +36,7 @@ AS_SAVED = {
     "total": CLEAN + "Total,,1052672\n\n",
     "total with times": "name,start,end,bytes\nsum,.5,1.25,4096\nsum,1200,1300.5,1048576\n"
     "Total,.5,1300.5,1052672",
+    "full width": CLEAN.replace("0.5,", "\uff10\uff0e\uff15,", 1),
     "code fence": f"```csv\n{CLEAN}```\n",
     "rows with no size": "start,end,bytes,name\n0,1,,fft\n.5,1.25,4096,copy\n2,3,,fft\n"
     "3,4,64,[CUDA memset]\n1200,1300.5,1048576,copy\n",
@@ -98,6 +99,8 @@ def test_rows_are_selected_and_keep_their_lines(read):
         (CLEAN + "0,5,1,5,4096", "line 4: the row has 5 cells and the header 3"),
         (CLEAN + "0,1", "line 4: bytes is empty"),
         (CLEAN + "Total,,1052672\n0,1,2", "line 4: start is 'Total'"),
+        ("start,end,bytes,rank\n0,1,,3\n0,1,2,3", "line 2: bytes is empty"),
+        ("start;end;bytes\n0;1;2\n0;1;65,000\n0;1;2", "line 3: '65,000' could have a decimal"),
         (CLEAN + "0,1,\n0,1,2", "line 4: bytes is empty"),
         (CLEAN + "0,nan,1\n0,1,2", "line 4: end is 'nan'"),
         ("start;end;bytes\n0,5;2;65,536\n0;1;2", "line 2: bytes is '65,536'"),

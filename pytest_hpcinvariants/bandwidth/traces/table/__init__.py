@@ -20,7 +20,7 @@ from pytest_hpcinvariants.bandwidth.labels import Labels
 from pytest_hpcinvariants.bandwidth.traces.rows import Rows
 from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
 from pytest_hpcinvariants.bandwidth.traces.table.blocks import Block, split_into_blocks
-from pytest_hpcinvariants.bandwidth.traces.table.cells import Spelling, decimal_mark, is_date
+from pytest_hpcinvariants.bandwidth.traces.table.cells import Spelling, decimal_mark, is_date, usual_mark
 from pytest_hpcinvariants.bandwidth.traces.table.columns import (
     numeric_columns,
     refuse_doubtful_units,
@@ -66,8 +66,10 @@ class _TableReader:
         self._spelling = Spelling(mark, is_day_first(self._times()) if needs_order else None)
         needed = {*file.options.selected_by, *(["name"] if _NSIGHT_FILL in file.text else [])}
         self._fields = {key: at for key, (at, _) in header.columns.items() if key in needed}
-        # A row with nothing but times says nothing, so there an empty size is a lost one.
-        self._may_lack_size = len(list(filter(None, header.cells))) > 3
+        # A profiler lists other events too, and has a column that says what they are. In a table
+        # with no such column, an empty size is a lost one.
+        about_transfers = len(header.columns.keys() - {"name"})
+        self._may_lack_size = len(list(filter(None, header.cells))) > about_transfers
 
     def read(self) -> Rows:
         parts = [self._at_once(block) or self._row_by_row(block) for block in self._blocks]
@@ -161,14 +163,22 @@ class _TableReader:
 
     def _cells_with_marks(self) -> Iterator[tuple[int, str, bool]]:
         """The numeric cells that could show the decimal mark: (line, text, is it a size?)."""
-        numeric = self._columns.all()
-        whole = dict.fromkeys((each.position for each in numeric), float)
-        marks = "." if self._header.delimiter == "," and '"' not in self._file.text else ".,"
         for block in self._blocks:
-            if any(mark in block.text for mark in marks) and block.table(whole, None) is None:
+            if block is self._blocks[0] or self._may_have_unusual_mark(block):
                 for line, cells in block.records():
-                    for each in numeric:
+                    for each in self._columns.all():
                         yield line, self._padded(cells)[each.position], each is self._columns.size
+
+    def _may_have_unusual_mark(self, block: Block) -> bool:
+        """False for a block that is sure to leave the delimiter's usual decimal mark in no doubt."""
+        delimiter = self._header.delimiter
+        if delimiter == "," and '"' not in block.text:
+            return bool(re.search(r"\.\d{3}\.", block.text))
+        if "." not in block.text and "," not in block.text:
+            return False
+        start, until, size = (each.position for each in self._columns.all())
+        times = block.table({start: float, until: float}, usual_mark(delimiter))
+        return not (times and block.table({size: float}, None))
 
     def _times(self) -> Iterator[str]:
         for block in self._blocks:

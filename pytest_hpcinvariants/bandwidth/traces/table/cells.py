@@ -21,6 +21,7 @@ from pytest_hpcinvariants.dates import parse_date
 from pytest_hpcinvariants.units import parse_duration, parse_size
 
 _SPACES = " '\u2019\u00a0\u202f\u2009_"
+_TYPOGRAPHIC = str.maketrans("\N{MINUS SIGN}\N{FULLWIDTH FULL STOP}\N{FULLWIDTH COMMA}", "-.,")
 _PLAIN = {mark: re.compile(rf"-?\d+(?:[{mark}]\d*)?") for mark in ".,"}
 # With an exponent either mark is a decimal one.
 _SCIENTIFIC = re.compile(r"[-+]?\d+[.,]\d+[eE][-+]?\d+")
@@ -72,7 +73,7 @@ class Column:
         mark, is_size = spelling.mark, self.name == "bytes"
         if _PLAIN[mark].fullmatch(text) or _SCIENTIFIC.fullmatch(text):
             number, unit = text.replace(",", "."), ""
-        elif match := _NUMBER[mark].fullmatch(text.replace("\N{MINUS SIGN}", "-")):
+        elif match := _NUMBER[mark].fullmatch(text.translate(_TYPOGRAPHIC)):
             sign, whole, fraction, exponent, unit = match.groups("")
             number = f"{sign}0{''.join(filter(str.isdigit, whole))}.{fraction}{exponent}"
         elif not is_size and is_date(text):
@@ -99,7 +100,7 @@ def decimal_mark(file: TraceFile, delimiter: str, cells: Iterable[tuple[int, str
     "0,5" settles it; "1,234" does not. If no cell does, the mark that goes with the delimiter
     is taken where the other reading is far-fetched, and anything else is refused.
     """
-    usual = "," if delimiter == ";" else "."
+    usual = usual_mark(delimiter)
     doubt = None
     for line, text, is_size in cells:
         if ("." not in text and "," not in text) or _SCIENTIFIC.fullmatch(text):
@@ -117,6 +118,11 @@ def decimal_mark(file: TraceFile, delimiter: str, cells: Iterable[tuple[int, str
             doubt[0],
         )
     return usual
+
+
+def usual_mark(delimiter: str) -> str:
+    """The decimal mark that goes with a delimiter."""
+    return "," if delimiter == ";" else "."
 
 
 def is_date(text: str) -> bool:

@@ -21,7 +21,6 @@ _DAY = 86400.0
 _EPOCH_SECONDS, _SPREADSHEET_DAYS = (1e9, 4.2e9), (36526, 73050)
 # As seconds, this is past the year 5000.
 _TOO_LATE = 1e11
-_ASK = 'put the unit in the heading, as in "{} (ms)", or give time_unit='
 
 
 @dataclasses.dataclass
@@ -64,15 +63,18 @@ def refuse_doubtful_units(file: TraceFile, columns: Columns, start: Floats, unti
         if column.stated or not len(times) or not np.isfinite(times).all():
             continue
         if other.stated not in (None, 1) and not _must_be_seconds(column, other, start, until):
-            cause = f"{other.name} has a unit, but {column.name} has none"
+            unit, cause = "ms", f"{other.name} has a unit, but {column.name} has none"
         elif column.name != "duration" and (latest := times.max()) >= _TOO_LATE:
             unit = "ms" if latest < 1e14 else "us" if latest < 1e17 else "ns"
             cause = f"{column.name} reaches {latest:.0f}, which looks like {unit} since 1970"
         elif column.name != "duration" and _are_spreadsheet_days(times):
-            cause = f'{column.name} looks like a spreadsheet\'s day numbers, whose unit is "d"'
+            unit, cause = "d", f"{column.name} looks like a spreadsheet's day numbers"
         else:
             continue
-        raise file.error(f"{cause}: {_ASK.format(column.name)}")
+        raise file.error(
+            f'{cause}: put its unit in the heading, as in "{column.name} ({unit})", '
+            f'or give it as in time_unit="{unit}"'
+        )
 
 
 def resolution_of(columns: Columns) -> float:
