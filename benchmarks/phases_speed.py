@@ -47,8 +47,8 @@ def run_pytest(folder, argument, expected):
     assert expected in output.stdout, output.stdout + output.stderr
 
 
-def show(label, ours, peer_label, peer, target=""):
-    print(f"{label}: {ours:.3f} s, {ours / peer:.2f} times {peer_label} ({peer:.3f} s){target}")
+def show(label, ours, peer_label, peer):
+    print(f"{label}: {ours:.3f} s, {ours / peer:.2f} times {peer_label} ({peer:.3f} s)")
 
 
 def time_archive(folder):
@@ -62,7 +62,6 @@ def time_archive(folder):
         best(lambda: run_pytest(folder, f"--hpc-mlperf={archive}", "100 failed, 900 passed")),
         "as many empty tests",
         best(lambda: run_pytest(folder, "test_empty.py", f"{WORKLOADS} passed")),
-        "; target: a few seconds",
     )
     show(
         f"check_mlperf, {WORKLOADS:,} workloads",

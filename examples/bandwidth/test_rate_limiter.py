@@ -19,12 +19,10 @@ CHUNK = 10_000
     ],
 )
 def test_uploads(bandwidth, max_rate, time_period):
-    async def upload(limiter):
-        with bandwidth.transfer(CHUNK):
-            await limiter.acquire(CHUNK)
+    limiter = aiolimiter.AsyncLimiter(max_rate, time_period)
+    bandwidth.observe(limiter, "acquire", nbytes=lambda amount: amount)
 
     async def main():
-        limiter = aiolimiter.AsyncLimiter(max_rate, time_period)
-        await asyncio.gather(*(upload(limiter) for _ in range(30)))
+        await asyncio.gather(*(limiter.acquire(CHUNK) for _ in range(30)))
 
     asyncio.run(main())

@@ -44,12 +44,11 @@ def test_my_workload(bandwidth, device):
     """The mean rate of this run is well under the limit, even with the bug."""
     env = simpy.Environment()
     storage = device(env)
-    bandwidth.use_clock(env)
+    bandwidth.observe(storage, "read", nbytes=lambda nbytes: nbytes)
 
     def reader(arrival, nbytes):
         yield env.timeout(arrival)
-        with bandwidth.transfer(nbytes):
-            yield storage.read(nbytes)
+        yield storage.read(nbytes)
 
     for step in range(10):
         env.process(reader(0.2 * step, 8 * 2**30))

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import inspect
 import threading
 import time
 import types
@@ -38,20 +37,9 @@ class Observer:
         self._futures: dict[object, Any] = {}
         self._future_lock = threading.Lock()
 
-    def wrap(self, function: Function, skipped: int, only: object) -> Function:
-        """A function like the given one, whose calls are recorded. See `patching.Wrap`."""
-
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            if only is not None and not (args and args[0] is only):
-                return function(*args, **kwargs)
-            return self._call(function, args, kwargs, skipped)
-
-        # Frameworks ask `inspect` whether to await a method.
-        async def observed_coroutine(*args: Any, **kwargs: Any) -> Any:
-            return await observed(*args, **kwargs)
-
-        is_async = inspect.iscoroutinefunction(function)
-        return functools.wraps(function)(observed_coroutine if is_async else observed)
+    def wrap(self, function: Function, skipped: int) -> Function:
+        """Record the function's calls, whose first `skipped` arguments `nbytes` does not get."""
+        return lambda *args, **kwargs: self._call(function, args, kwargs, skipped)
 
     def settle(self) -> None:
         """Close the futures that are done. A thread pool wakes its waiters before its callbacks."""

@@ -31,7 +31,7 @@ _UNSEEN = (
 
 
 @dataclasses.dataclass
-class Judgement:
+class SharesVerdict:
     """The findings, and what a plot and a table of the volume are made from."""
 
     report: CeilingReport
@@ -41,29 +41,29 @@ class Judgement:
     left_out: int = 0
 
 
-def judge_shares(shares: Mapping[int, Share]) -> Judgement:
+def judge_shares(shares: Mapping[int, Share]) -> SharesVerdict:
     """The verdict on one recorder of every rank."""
     shares = dict(sorted(shares.items()))
     volumes = {rank: _volume(rank, share) for rank, share in shares.items()}
     recordings, error = _on_one_clock(shares)
     is_idle = not any(volume.count for volume in volumes.values())
     if is_idle or any(share.across_ranks for share in shares.values()):
-        judgement = _judge_together(recordings, volumes, error)
+        verdict = _judge_together(recordings, volumes, error)
     else:
-        judgement = _judge_each(recordings, volumes)
+        verdict = _judge_each(recordings, volumes)
     if is_idle and any(share.traffic for share in shares.values()):
-        add_note(judgement.report, _UNSEEN)
+        add_note(verdict.report, _UNSEEN)
         if len(shares) == 1:  # A lone rank has nobody to send to.
-            findings = judgement.report.findings
+            findings = verdict.report.findings
             findings[:] = [dataclasses.replace(each, severity="warning") for each in findings]
-    judgement.report.findings += _clock_warnings(shares)
-    judgement.left_out = sum(recording.left_out for recording in recordings.values())
-    return judgement
+    verdict.report.findings += _clock_warnings(shares)
+    verdict.left_out = sum(recording.left_out for recording in recordings.values())
+    return verdict
 
 
 def _judge_together(
     recordings: Mapping[int, Recording], volumes: dict[int, Volume], error: float
-) -> Judgement:
+) -> SharesVerdict:
     each = list(recordings.values())
     merged = dataclasses.replace(
         each[0],
@@ -75,12 +75,12 @@ def _judge_together(
     )
     volume = Volume.sum(volumes.values())
     if problem := volume.count and _disagreement(recordings):
-        return Judgement(CeilingReport([Finding("nothing-checked", problem)]), merged, volumes)
+        return SharesVerdict(CeilingReport([Finding("nothing-checked", problem)]), merged, volumes)
     check = functools.partial(_check_merged, recordings, error)
-    return Judgement(judge(merged, volume, check, len(recordings)), merged, volumes)
+    return SharesVerdict(judge(merged, volume, check, len(recordings)), merged, volumes)
 
 
-def _judge_each(recordings: Mapping[int, Recording], volumes: dict[int, Volume]) -> Judgement:
+def _judge_each(recordings: Mapping[int, Recording], volumes: dict[int, Volume]) -> SharesVerdict:
     """A rank that only receives passes. Each broken rule is shown for its worst rank."""
     anyone_timed = any(len(recording.transfers) for recording in recordings.values())
     reports = {}
@@ -99,7 +99,7 @@ def _judge_each(recordings: Mapping[int, Recording], volumes: dict[int, Volume])
             by_rule.setdefault((each.rule, each.severity, each.location), {}).setdefault(rank, each)
     worst = worst_first[0]
     findings = [_for_the_worst_rank(by_rank) for by_rank in by_rule.values()]
-    return Judgement(
+    return SharesVerdict(
         dataclasses.replace(reports[worst], findings=findings), recordings[worst], volumes
     )
 

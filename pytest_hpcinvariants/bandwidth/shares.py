@@ -40,7 +40,7 @@ class Share:
     def to_json(self) -> dict[str, Any]:
         """Raises `ValueError` if there are too many transfers to send."""
         recording = self.recording
-        count = len(recording.transfers) + len(self.traffic.operations if self.traffic else ())
+        count = len(recording.transfers) + len(self.traffic.entries if self.traffic else ())
         if count > MAX_TRANSFERS:
             raise ValueError(
                 f"this rank has {count:,} transfers, and a check over all ranks takes "

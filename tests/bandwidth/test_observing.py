@@ -215,3 +215,11 @@ def test_a_method_that_is_never_called_passes_only_a_budget_of_zero():
 def test_misuse_is_refused_at_once(recorder, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         recorder.observe(*arguments)
+
+
+def test_a_thousand_objects_of_one_class_can_be_observed(recorder, clock, seen):
+    disks = [Disk(clock) for _ in range(1500)]
+    for size, disk in enumerate(disks):
+        recorder.observe(disk, "write", nbytes=size)
+    disks[7].write("a")
+    assert seen() == [(0, 1, 7)]

@@ -46,7 +46,7 @@ class _MisuseError(TypeError):
 
 
 @dataclasses.dataclass
-class Run:
+class ModelRun:
     """What a model did with one workload."""
 
     finished: Transfers
@@ -59,7 +59,7 @@ class Run:
     dropped: int = 0
 
 
-def drive(model: Model, workload: Workload, ceiling: Bounds, drops: bool = False) -> Run:
+def drive(model: Model, workload: Workload, ceiling: Bounds, drops: bool = False) -> ModelRun:
     """Run until all transfers end, the model proves broken, or `MAX_EVENTS` have passed.
 
     With `drops`, a transfer that never ends, or ends as it arrives, was dropped too.
@@ -81,7 +81,7 @@ class _Driver:
         self._events_at_alarm = -1
         self._looping_at: str | None = None
 
-    def run(self, model: Model) -> Run:
+    def run(self, model: Model) -> ModelRun:
         problem = error = None
         with contextlib.suppress(_Interrupted), _cpu_alarm(self._on_alarm):
             submit = model(self._env)
@@ -107,7 +107,9 @@ class _Driver:
             [self._ends[i] for i in done],
             [self._workload[i][1] for i in done],
         )
-        return Run(finished, self._events, problem, error, bool(self._looping_at), self._dropped)
+        return ModelRun(
+            finished, self._events, problem, error, bool(self._looping_at), self._dropped
+        )
 
     def _client(self, index: int, submit: Callable[[int], Any]) -> Generator[Any, Any, None]:
         arrival, nbytes = self._workload[index]

@@ -18,7 +18,7 @@ from pytest_hpcinvariants.bandwidth.stress.driver import (
     MAX_EVENTS,
     MUST_RETURN,
     Model,
-    Run,
+    ModelRun,
     Workload,
     drive,
 )
@@ -37,7 +37,7 @@ class Trial:
     """One workload, what the model did with it, and the verdict."""
 
     workload: Workload
-    run: Run
+    run: ModelRun
     report: CeilingReport
 
     @property

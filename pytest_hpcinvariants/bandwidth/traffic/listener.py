@@ -17,7 +17,7 @@ from mpi4py import MPI
 
 from pytest_hpcinvariants import calls
 from pytest_hpcinvariants.bandwidth.traffic.collectives import bytes_given, message_bytes
-from pytest_hpcinvariants.bandwidth.traffic.log import Kind, Operation, TrafficLog
+from pytest_hpcinvariants.bandwidth.traffic.log import Kind, LogEntry, TrafficLog
 from pytest_hpcinvariants.bandwidth.traffic.peers import Peers, peers_of, world_ranks
 from pytest_hpcinvariants.frames import format_location
 
@@ -37,8 +37,8 @@ class TrafficListener:
         self._persistent: dict[int, tuple[MPI.Request, Callable[[float], OnCompletion | None]]] = {}
         self._probed: dict[int, tuple[MPI.Message, Peers]] = {}
         # By handle: accesses that wait for a window's synchronization, or for a file's `_end`.
-        self._unsynced: dict[int, list[tuple[int, Operation]]] = collections.defaultdict(list)
-        self._split_accesses: dict[int, Operation] = {}
+        self._unsynced: dict[int, list[tuple[int, LogEntry]]] = collections.defaultdict(list)
+        self._split_accesses: dict[int, LogEntry] = {}
 
     def listen(self) -> calls.Subscription:
         """Start listening, as in `with listener.listen():`."""
@@ -68,7 +68,7 @@ class TrafficListener:
         site, dest, tag = _site(call), peers_of(call.comm).world_ranks[call.dest], int(call.tag)
 
         def send(start: float) -> None:
-            self.log.operations.append(Operation("message", size, site, start, None, dest, tag))
+            self.log.entries.append(LogEntry("message", size, site, start, None, dest, tag))
 
         if call.method.name.endswith("_init"):
             self._persistent[id(result)] = result, send
@@ -87,13 +87,16 @@ class TrafficListener:
     def _on_send_receive(self, call: calls.SendReceiveCall) -> Any:
         start = time.perf_counter()
         result = self._receive(call, None)
+        if call.method.form == "nonblocking":
+            arrive = functools.partial(self._arrive_as_asked, call, peers_of(call.comm))
+            self._pending[id(result)] = result, arrive
         if call.dest != MPI.PROC_NULL:
             size, dest = (
                 message_bytes(call, call.sendbuf),
                 peers_of(call.comm).world_ranks[call.dest],
             )
-            sent = Operation("message", size, _site(call), start, None, dest, int(call.sendtag))
-            self.log.operations.append(sent)
+            sent = LogEntry("message", size, _site(call), start, None, dest, int(call.sendtag))
+            self.log.entries.append(sent)
         return result
 
     def _on_probe(self, call: calls.ProbeCall) -> Any:
@@ -121,6 +124,16 @@ class TrafficListener:
         now, source = time.perf_counter(), status.source
         if 0 <= source < len(peers.world_ranks) and not status.Is_cancelled():
             self.log.arrivals.append((peers.world_ranks[source], status.tag, status.count, now))
+
+    def _arrive_as_asked(self, call: Any, peers: Peers, status: MPI.Status) -> None:
+        """MPICH does not fill in the status of an `Isendrecv`, so then go by the arguments."""
+        is_wildcard = call.source == MPI.ANY_SOURCE or call.recvtag == MPI.ANY_TAG
+        is_filled = status.count and (status.source, status.tag) == (call.source, call.recvtag)
+        if not (is_wildcard or is_filled):
+            status = MPI.Status()
+            status.source, status.tag = call.source, call.recvtag
+            status.count = calls.nbytes(call.recvbuf) or 0
+        self._arrive(peers, status)
 
     def _on_start(self, call: calls.StartCall) -> Any:
         start = time.perf_counter()
@@ -150,8 +163,8 @@ class TrafficListener:
         size, site, members = bytes_given(call), _site(call), peers_of(call.comm).members_hash
 
         def begin(start: float, end: float | None = None) -> OnCompletion:
-            self.log.operations.append(Operation("collective", size, site, start, end, members))
-            return functools.partial(_finish, self.log.operations[-1])
+            self.log.entries.append(LogEntry("collective", size, site, start, end, members))
+            return functools.partial(_finish, self.log.entries[-1])
 
         if call.method.form == "blocking":
             begin(start, end)
@@ -169,22 +182,22 @@ class TrafficListener:
         size = max(calls.nbytes(call.origin) or 0, calls.nbytes(call.result) or 0)
         kind: Kind = "get" if call.method.family == "Get" or call.op == MPI.NO_OP else "put"
         target = world_ranks(call.win.Get_group())[call.target_rank]
-        operation = Operation(kind, size, _site(call), start, None, target)
-        self.log.operations.append(operation)
-        self._unsynced[call.win.handle].append((call.target_rank, operation))
+        entry = LogEntry(kind, size, _site(call), start, None, target)
+        self.log.entries.append(entry)
+        self._unsynced[call.win.handle].append((call.target_rank, entry))
         # A put's request says only that its buffer is free again.
         if kind == "get" and call.method.form == "nonblocking":
-            self._pending[id(result)] = result, functools.partial(_finish, operation)
+            self._pending[id(result)] = result, functools.partial(_finish, entry)
         return result
 
     def _on_window_sync(self, call: calls.WindowCall) -> Any:
         handle = call.win.handle
         result = call.proceed()
-        for target, operation in self._unsynced.pop(handle, ()):
+        for target, entry in self._unsynced.pop(handle, ()):
             if call.rank in (None, target):
-                _finish(operation)
+                _finish(entry)
             else:
-                self._unsynced[handle].append((target, operation))
+                self._unsynced[handle].append((target, entry))
         return result
 
     def _on_file_access(self, call: calls.FileAccessCall) -> Any:
@@ -202,19 +215,19 @@ class TrafficListener:
         size = calls.nbytes(call.buf) or 0
         if status is not None and status.count >= 0:
             size = min(size, status.count)
-        operation = Operation(kind, size, _site(call), start)
-        self.log.operations.append(operation)
+        entry = LogEntry(kind, size, _site(call), start)
+        self.log.entries.append(entry)
         if name.endswith("_begin"):
-            self._split_accesses[call.file.handle] = operation
+            self._split_accesses[call.file.handle] = entry
         elif call.method.form == "nonblocking":
-            self._pending[id(result)] = result, functools.partial(_finish, operation)
+            self._pending[id(result)] = result, functools.partial(_finish, entry)
         else:
-            _finish(operation)
+            _finish(entry)
         return result
 
 
-def _finish(operation: Operation, status: object = None) -> None:
-    operation.end = operation.end or time.perf_counter()
+def _finish(entry: LogEntry, status: object = None) -> None:
+    entry.end = entry.end or time.perf_counter()
 
 
 def _site(call: calls.Call) -> str:

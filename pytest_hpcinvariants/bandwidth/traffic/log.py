@@ -24,7 +24,7 @@ _ROUTES: dict[Kind, str] = {
 
 
 @dataclasses.dataclass(slots=True)
-class Operation:
+class LogEntry:
     """A transfer that is charged to this rank."""
 
     kind: Kind
@@ -42,32 +42,32 @@ class Operation:
 #: A message that this rank has received: its sender, tag, bytes and time.
 Arrival = tuple[int, int, int, float]
 
-_as_row = operator.attrgetter(*(field.name for field in dataclasses.fields(Operation)))
+_as_row = operator.attrgetter(*(field.name for field in dataclasses.fields(LogEntry)))
 
 
 @dataclasses.dataclass
 class TrafficLog:
     """All that one rank gave and got during a test's body."""
 
-    operations: list[Operation] = dataclasses.field(default_factory=list)
+    entries: list[LogEntry] = dataclasses.field(default_factory=list)
     arrivals: list[Arrival] = dataclasses.field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
-        return {"operations": list(map(_as_row, self.operations)), "arrivals": self.arrivals}
+        return {"entries": list(map(_as_row, self.entries)), "arrivals": self.arrivals}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> TrafficLog:
-        return cls([Operation(*row) for row in fields["operations"]], fields["arrivals"])
+        return cls([LogEntry(*row) for row in fields["entries"]], fields["arrivals"])
 
     def times(self) -> list[float]:
         """The readings of the clock in this log."""
-        own = [operation.end or operation.start for operation in self.operations]
+        own = [entry.end or entry.start for entry in self.entries]
         return own + [arrival[-1] for arrival in self.arrivals]
 
     def volume(self, rank: int) -> Volume:
-        """The operations added up, whether or not their ends were seen."""
+        """The entries added up, whether or not their ends were seen."""
         volume = Volume()
-        for each in self.operations:
+        for each in self.entries:
             volume.sites.add(each.site, each.nbytes)
             volume.routes.add(_ROUTES[each.kind].format(rank=rank, peer=each.peer), each.nbytes)
         return volume

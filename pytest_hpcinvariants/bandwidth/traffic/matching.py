@@ -11,7 +11,7 @@ import collections
 from collections.abc import Iterator, Mapping
 
 from pytest_hpcinvariants.bandwidth.clocks import Shift
-from pytest_hpcinvariants.bandwidth.traffic.log import Operation, TrafficLog
+from pytest_hpcinvariants.bandwidth.traffic.log import LogEntry, TrafficLog
 from pytest_hpcinvariants.bandwidth.transfers import Transfers
 
 
@@ -25,22 +25,18 @@ def timed_transfers(
     arrivals = _arrival_times(logs, shifts)
     last_to_leave: dict[tuple[int, int], float] = {}
     for rank, log in logs.items():
-        for key, operation in _in_order(log):
-            if operation.kind == "collective" and operation.end is not None:
-                left = operation.end + shifts[rank].by
+        for key, entry in _in_order(log):
+            if entry.kind == "collective" and entry.end is not None:
+                left = entry.end + shifts[rank].by
                 last_to_leave[key] = max(left, last_to_leave.get(key, left))
 
-    def end_of(rank: int, key: tuple[int, int], operation: Operation) -> float | None:
-        if operation.kind == "message":
-            times = arrivals[rank, operation.peer, operation.tag, operation.nbytes]
+    def end_of(rank: int, key: tuple[int, int], entry: LogEntry) -> float | None:
+        if entry.kind == "message":
+            times = arrivals[rank, entry.peer, entry.tag, entry.nbytes]
             return times.popleft() if times else None
-        if operation.end is None:
+        if entry.end is None:
             return None
-        return (
-            last_to_leave[key]
-            if operation.kind == "collective"
-            else operation.end + shifts[rank].by
-        )
+        return last_to_leave[key] if entry.kind == "collective" else entry.end + shifts[rank].by
 
     resolution = 2 * max(shift.error for shift in shifts.values())
     timed = {}
@@ -74,9 +70,9 @@ def _arrival_times(
     return times
 
 
-def _in_order(log: TrafficLog) -> Iterator[tuple[tuple[int, int], Operation]]:
-    """Each operation, with a key that all ranks of a collective give it alike."""
+def _in_order(log: TrafficLog) -> Iterator[tuple[tuple[int, int], LogEntry]]:
+    """Each entry, with a key that all ranks of a collective give it alike."""
     counts = collections.Counter[int]()
-    for operation in sorted(log.operations, key=lambda each: each.start):
-        counts[operation.peer] += operation.kind == "collective"
-        yield (operation.peer, counts[operation.peer]), operation
+    for entry in sorted(log.entries, key=lambda each: each.start):
+        counts[entry.peer] += entry.kind == "collective"
+        yield (entry.peer, counts[entry.peer]), entry

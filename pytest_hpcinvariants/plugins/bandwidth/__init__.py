@@ -74,9 +74,11 @@ def pytest_runtest_teardown(item: pytest.Item) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
-    for title, table in payload_of(report).for_run.get(VOLUME_TABLES, ()):
-        if (title, table) not in map(tuple, report.sections):
-            report.sections.append((title, table))
+    if report.passed:
+        # Of a race search's many schedules, the last one's tables are shown.
+        tables = dict(payload_of(report).for_run.get(VOLUME_TABLES, ()))
+        titles = {title for title, _ in report.sections}
+        report.sections += [section for section in tables.items() if section[0] not in titles]
 
 
 @pytest.fixture

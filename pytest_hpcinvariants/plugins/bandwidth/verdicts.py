@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from pytest_hpcinvariants.bandwidth.bounds import CeilingReport, add_note
+from pytest_hpcinvariants.bandwidth.bounds import add_note
 from pytest_hpcinvariants.bandwidth.ranks import judge_shares
 from pytest_hpcinvariants.bandwidth.recording import Recording, judge
 from pytest_hpcinvariants.bandwidth.shares import Share
@@ -34,8 +34,8 @@ def judge_alone(item: pytest.Item, link: str, recording: Recording) -> Report:
         add_note(report, _IDLE_RANK)
     _count(item, volume.count, recording.left_out)
     save_plot(item, link, recording, report)
-    if volume.count and not _shows_volume(report):
-        item.add_report_section("call", _title(link), describe_ranks({0: volume}))
+    if volume.count:
+        _show_on_a_pass(item, link, {0: volume})
     return Report(named(link, report.findings))
 
 
@@ -46,13 +46,11 @@ def judge_ranks(item: pytest.Item, by_rank: Mapping[int, Mapping[str, Any]]) -> 
         shares = {
             rank: Share.from_json(sent[link]) for rank, sent in by_rank.items() if link in sent
         }
-        judgement = judge_shares(shares)
-        _count(item, sum(each.count for each in judgement.volumes.values()), judgement.left_out)
-        save_plot(item, link, judgement.recording, judgement.report)
-        if not _shows_volume(judgement.report):
-            section = [f"Captured {_title(link)} call", describe_ranks(judgement.volumes)]
-            checks_for(item).tell_run(VOLUME_TABLES, section)
-        findings += named(link, judgement.report.findings)
+        verdict = judge_shares(shares)
+        _count(item, sum(each.count for each in verdict.volumes.values()), verdict.left_out)
+        save_plot(item, link, verdict.recording, verdict.report)
+        _show_on_a_pass(item, link, verdict.volumes)
+        findings += named(link, verdict.report.findings)
     return Report(findings)
 
 
@@ -68,9 +66,8 @@ def _count(item: pytest.Item, checked: int, left_out: int) -> None:
             checks_for(item).count(label, count)
 
 
-def _shows_volume(report: CeilingReport) -> bool:
-    return any(finding.rule == "bandwidth-volume" for finding in report.findings)
-
-
-def _title(link: str) -> str:
-    return f"bandwidth of link {link!r}" if link else "bandwidth"
+def _show_on_a_pass(item: pytest.Item, link: str, volumes: Mapping[int, Volume]) -> None:
+    world = item.config.stash.get(WORLD, None)
+    title = f"bandwidth of link {link!r}" if link else "bandwidth"
+    title += f" on rank {world.rank}" if world else ""
+    checks_for(item).tell_run(VOLUME_TABLES, [title, describe_ranks(volumes)])

@@ -34,9 +34,6 @@ class Phases:
 
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
-        # A race search sets the fixtures up for each schedule, and each is checked by itself.
-        if item.get_closest_marker("phases") is not None:
-            start_timing(item)
 
     def invocation(self, /, **counts: int) -> contextlib.AbstractContextManager[None]:
         """Time a `with` block as one invocation, such as `invocation(write=10, read=0)`."""
@@ -59,7 +56,7 @@ class Phases:
 
 
 def start_timing(item: pytest.Item) -> None:
-    """Give a marked test a fresh stopwatch, and have it checked when the body ends."""
+    """Give a marked test a stopwatch, and have it checked when the body ends."""
     _structure(item)  # a bad marker should fail before the benchmark runs, not after
     # `mpiexec pytest` runs an unmarked test on every rank too, but as separate runs.
     together = is_marked(item)
@@ -68,8 +65,6 @@ def start_timing(item: pytest.Item) -> None:
     item.stash[STOPWATCH] = stopwatch
 
     def check() -> Report:
-        if item.stash.get(STOPWATCH, None) is not stopwatch:
-            return Report()
         del item.stash[STOPWATCH]
         if together:
             return checks_for(item).across_ranks("phases", stopwatch.timings())

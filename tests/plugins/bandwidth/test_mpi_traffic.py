@@ -40,6 +40,10 @@ def test_other_numbering(comm):
     if turned.rank < 2: turned.Sendrecv_replace(data(), 1 - turned.rank)
     turned.Free()
 
+def test_both_ways_at_once(comm):
+    right, left = ring(comm)
+    comm.Isendrecv(data(), right, 7, data(), left, 7).Wait()
+
 def test_pickles(comm):
     right, left = ring(comm)
     sent = comm.isend(bytes(1000), right)
@@ -91,6 +95,7 @@ MOVED = {
     },
     "test_persistent": (6, 600, RING),
     "test_other_numbering": (2, 200, ["1 -> 2", "2 -> 1"]),
+    "test_both_ways_at_once": (3, 300, RING),
     "test_pickles": (6, 6 * PICKLE, RING),
     "test_matched": (1, 100, ["0 -> 1"]),
     "test_rooted": (9, 130, []),

@@ -20,7 +20,12 @@ from pytest_hpcinvariants.bandwidth.labels import Labels
 from pytest_hpcinvariants.bandwidth.traces.rows import Rows
 from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
 from pytest_hpcinvariants.bandwidth.traces.table.blocks import Block, split_into_blocks
-from pytest_hpcinvariants.bandwidth.traces.table.cells import Spelling, decimal_mark, is_date, usual_mark
+from pytest_hpcinvariants.bandwidth.traces.table.cells import (
+    Spelling,
+    decimal_mark,
+    is_date,
+    usual_mark,
+)
 from pytest_hpcinvariants.bandwidth.traces.table.columns import (
     numeric_columns,
     refuse_doubtful_units,
@@ -170,7 +175,7 @@ class _TableReader:
                         yield line, self._padded(cells)[each.position], each is self._columns.size
 
     def _may_have_unusual_mark(self, block: Block) -> bool:
-        """False for a block that is sure to leave the delimiter's usual decimal mark in no doubt."""
+        """False for a block that casts no doubt on the delimiter's usual decimal mark."""
         delimiter = self._header.delimiter
         if delimiter == "," and '"' not in block.text:
             return bool(re.search(r"\.\d{3}\.", block.text))
