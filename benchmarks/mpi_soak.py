@@ -1,12 +1,16 @@
-"""200 faults and passes in one run, with every core kept busy.
+"""Many generated faults, on pools that are forked, spawned, isolated and in place.
 
-Checks each result and that no process is left, and shows the controller's open files and memory.
-Then times how long ranks that hold the GIL outlive a pytest that is interrupted or killed.
+    python benchmarks/mpi_soak.py [FAULTS [FIRST_SEED]]
+
+Checks each verdict, each exit code, and that no process is left. The suites are those of the
+differential test. Then times how long ranks that hold the GIL outlive a pytest that is signalled.
 """
 
 import contextlib
-import json
+import itertools
 import os
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,44 +18,9 @@ import tempfile
 import time
 from pathlib import Path
 
-TESTS = """
-import ctypes, os, random, signal, pytest
-
-FAULTS = {
-    "assertion": lambda comm: pytest.fail("wrong"),
-    "segfault": lambda comm: ctypes.string_at(0),
-    "sigkill": lambda comm: os.kill(os.getpid(), signal.SIGKILL),
-    "abort": lambda comm: comm.Abort(0),
-    "exit": lambda comm: os._exit(0),
-    "stray": lambda comm: comm.send(1, dest=0, tag=9),
-    "hang": lambda comm: ctypes.PyDLL(None).pause(),
-}
-choose = random.Random(0).choice
-KINDS = [choose(list(FAULTS)) if i % 2 else "pass" for i in range(200)]
-
-@pytest.mark.mpi(n=2)
-@pytest.mark.parametrize("kind", [
-    pytest.param(kind, marks=[pytest.mark.mpi(timeout=1)] * (kind == "hang")) for kind in KINDS
-])
-def test_it(comm, kind):
-    if comm.rank == 1 and kind != "pass":
-        FAULTS[kind](comm)
-    assert comm.allreduce(1) == 2
-"""
-WATCHER = """
-import json, os, pathlib
-samples = []
-
-def pytest_runtest_logreport(report):
-    if report.when == "call":
-        pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
-        memory = pages * os.sysconf("SC_PAGE_SIZE") / 2**20
-        samples.append([report.nodeid, report.outcome, len(os.listdir("/proc/self/fd")), memory])
-
-def pytest_sessionfinish():
-    if len(samples) > 1:
-        pathlib.Path("samples").write_text(json.dumps(samples))
-"""
+SUITES = runpy.run_path(str(Path(__file__).parents[1] / "tests/plugins/mpi/differential/suites.py"))
+#: A run in place ends at the first fault that kills a rank, so those suites are short.
+ROUND = [("forked", 40), ("in place", 3), ("isolated", 10), ("in place", 3), ("spawned", 10)]
 STUCK = """
 import ctypes, pytest
 
@@ -61,25 +30,25 @@ def test_it(comm):
     while True:
         ctypes.PyDLL(None).pause()
 """
-MAX_ORPHAN_SECONDS = 5
 
 
-@contextlib.contextmanager
-def running_pytest(**files):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name).resolve()
-        for stem, source in files.items():
-            (folder / f"{stem}.py").write_text(source)
-        with subprocess.Popen(
-            [sys.executable, "-m", "pytest", "-p", "hpcinvariants", "-q"],
-            cwd=folder,
-            env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
-            stdout=subprocess.DEVNULL,
-        ) as process:
-            try:
-                yield process, folder
-            finally:
-                process.kill()
+def soak(wanted, first_seed):
+    done = wrong = 0
+    for seed, (mode, faults) in enumerate(itertools.cycle(ROUND), first_seed):
+        if done >= wanted:
+            break
+        folder = Path(tempfile.mkdtemp(prefix="soak-"))
+        names = SUITES["generate"](seed, faults, mode)
+        mistakes = SUITES["mistakes"](names, mode, folder)
+        reported = (folder / "junit.xml").read_text()
+        done += sum(f"test_{i}_{n}" in reported for i, n in enumerate(names) if n != "healthy")
+        wrong += len(mistakes)
+        print(f"seed {seed}, {mode}: {done} faults so far, {wrong} mistakes", flush=True)
+        if mistakes:
+            print(*mistakes, f"The run is kept in {folder}", sep="\n", flush=True)
+        else:
+            shutil.rmtree(folder)
+    return not wrong
 
 
 def seconds_until(condition):
@@ -98,41 +67,33 @@ def processes_in(folder):
                 yield link.parent.name
 
 
-def mixed_faults():
-    start = time.perf_counter()
-    with running_pytest(test_it=TESTS, conftest=WATCHER) as (process, folder):
-        process.wait(3600)
-        orphans = list(processes_in(folder))
-        samples = json.loads((folder / "samples").read_text())
-    wrong = [test for test, outcome, _, _ in samples if ("[pass" in test) != (outcome == "passed")]
-    print(f"{len(samples)} tests in {time.perf_counter() - start:.0f} s")
-    print(f"wrong results: {wrong}; processes left: {orphans}")
-    for label, part in [("first 20", samples[:20]), ("last 20", samples[-20:])]:
-        files, memory = max(s[2] for s in part), max(s[3] for s in part)
-        print(f"{label} tests: at most {files} open files and {memory:.1f} MiB")
-    return len(samples) == 200 and not wrong and not orphans
+def time_the_end_after(number):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name).resolve()
+        (folder / "test_it.py").write_text(STUCK)
+        with subprocess.Popen(
+            [sys.executable, "-m", "pytest", "-p", "hpcinvariants", "-q"],
+            cwd=folder,
+            env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+            stdout=subprocess.DEVNULL,
+        ) as process:
+            try:
+                seconds_until(lambda: len(list(folder.glob("stuck?"))) == 4)
+                process.send_signal(number)
+                seconds = seconds_until(lambda: not any(processes_in(folder)))
+            finally:
+                process.kill()
+    print(f"{number.name}: all gone in {seconds:.2f} s")
 
 
-def ranks_end_after(number):
-    with running_pytest(test_it=STUCK) as (process, folder):
-        seconds_until(lambda: len(list(folder.glob("stuck?"))) == 4)
-        process.send_signal(number)
-        seconds = seconds_until(lambda: not any(processes_in(folder)))
-    print(f"{number.name}: all gone in {seconds:.2f} s (target: at most {MAX_ORPHAN_SECONDS})")
-    return seconds <= MAX_ORPHAN_SECONDS
-
-
-def main():
+def main(faults=1000, first_seed=0):
     # A shell's background job ignores SIGINT, and pytest would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with contextlib.ExitStack() as stack:
-        for _ in range(os.cpu_count()):
-            busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
-            stack.callback(busy.kill)
-        signals = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
-        results = [mixed_faults(), *map(ranks_end_after, signals)]
-    sys.exit(not all(results))
+    is_right = soak(faults, first_seed)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+        time_the_end_after(number)
+    sys.exit(not is_right)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

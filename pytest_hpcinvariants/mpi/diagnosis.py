@@ -115,6 +115,8 @@ def _manner_of_death(end: Ended) -> str:
         return "aborted the job from compiled code"
     if end.code is not None:
         return describe_exit(end.code).replace("was killed by", "died of")
+    if fatal == "Aborted":
+        return "died (Aborted, by abort() or by MPI_Abort in compiled code)"
     if fatal:
         return f"died ({fatal})"
     return "called exit() in compiled code" if state.stack else "died"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pytest
@@ -35,10 +35,19 @@ def built_in_plugins() -> list[str]:
     return [f"_pytest.{name}" for name in default_plugins]
 
 
-def last_failed(config: pytest.Config) -> dict[str, bool]:
-    """The ids that `--lf` selects. At the end of the run, pytest saves them for the next."""
-    ids: dict[str, bool] = getattr(config.pluginmanager.get_plugin("lfplugin"), "lastfailed", {})
-    return ids
+def last_failed(config: pytest.Config) -> set[str]:
+    """The ids that `--lf` selects, if it was given."""
+    plugin: Any = config.pluginmanager.get_plugin("lfplugin")
+    return set(map(str, plugin.lastfailed)) if plugin and config.getoption("lf") else set()
+
+
+def replace_last_failed(config: pytest.Config, old: str, new: Iterable[str]) -> None:
+    """Change the ids that pytest will save for the next run's `--lf`."""
+    if (plugin := config.pluginmanager.get_plugin("lfplugin")) is not None:
+        parse = getattr(sys.modules.get("_pytest.nodeid"), "NodeId", None)  # from pytest 9.2
+        key = parse.parse if parse else str
+        plugin.lastfailed.pop(key(old), None)
+        plugin.lastfailed.update(dict.fromkeys(map(key, new), True))
 
 
 def is_the_whole_program() -> bool:

@@ -65,8 +65,9 @@ class WantedIds:
 
     def add(self, folder: Path, ids: Iterable[str]) -> None:
         for text in ids:
-            head, bracket, parameters = text.partition("[")
-            path, *names = head.split("::")
+            path, _, rest = text.partition("::")
+            head, bracket, parameters = rest.partition("[")
+            names = head.split("::") if head else []
             key = os.path.abspath(folder / path)  # noqa: PTH100 (pytest resolves no links)
             for depth, name in enumerate(names, 1):
                 is_last = depth == len(names)

@@ -31,8 +31,7 @@ class Collecting:
 
     def pytest_collection(self) -> None:
         self._wanted.add(self._config.invocation_params.dir, self._config.args)
-        if self._config.getoption("lf", False):
-            self._wanted.add(self._config.rootpath, private_names.last_failed(self._config))
+        self._wanted.add(self._config.rootpath, private_names.last_failed(self._config))
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if not self._is_warm and marker.is_marked(metafunc.definition):

@@ -70,9 +70,7 @@ def _has_taken_over(pool: Pool, module: pytest.Collector, collection: RankCollec
 
 def _refuse_unknown_ids(session: pytest.Session, doubts: Doubts) -> None:
     # An id that --lf remembers may have gone, and a module's own error says more than "not found".
-    remembered = (
-        private_names.last_failed(session.config) if session.config.getoption("lf", False) else {}
-    )
+    remembered = private_names.last_failed(session.config)
     keys = {key_of(item) for item in session.items}
     unknown = [
         f"not found: {each.nodeid}\n(no match, in pytest's own process or on the ranks)"

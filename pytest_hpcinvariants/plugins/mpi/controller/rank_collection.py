@@ -46,11 +46,8 @@ class RankCollection:
         self._files = {
             item.path: file for item in config.stash.get(COLLECTED, []) if (file := file_of(item))
         }
-        # These options prune our collection, and not the ranks'.
-        self._only: set[str] | None = None
-        failed = private_names.last_failed(config)
-        if config.getoption("lf", False) and failed:
-            self._only = set(failed)
+        # `--lf` prunes our collection, and not the ranks'.
+        self._only = private_names.last_failed(config)
 
     def shared_keys(self, pool: Pool) -> set[str]:
         """The tests that every rank has."""
@@ -104,7 +101,7 @@ class RankCollection:
             if keys := [key for key in ready.keys if key not in unseen]:
                 unseen.update(keys)
                 tests += pool.describe(member, keys, _DESCRIBE_SECONDS)
-        items = [self._item_for(t) for t in tests if self._only is None or t.nodeid in self._only]
+        items = [self._item_for(t) for t in tests if not self._only or t.nodeid in self._only]
         if not items:
             return []
         # A test for another number of ranks is for that pool to name, if there is to be one.

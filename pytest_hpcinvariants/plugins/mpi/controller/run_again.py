@@ -26,7 +26,5 @@ class RunAgain:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        last_failed = private_names.last_failed(self._config)
         for name, suspects in self._problems:
-            last_failed.pop(name, None)
-            last_failed.update(dict.fromkeys(suspects, True))
+            private_names.replace_last_failed(self._config, name, suspects)

@@ -68,10 +68,11 @@ class AdoptedPool:
         else:
             state = "out of step, with a request, a message or a part of a collective still in MPI"
         self._is_stuck = True
-        self._session.shouldfail = (
-            f"{attempt.item.nodeid} left the ranks {state}. Those that you launched cannot be "
-            "replaced; plain `pytest` would go on"
-        )
+        if not attempt.exit_requests():
+            self._session.shouldfail = (
+                f"{attempt.item.nodeid} left the ranks {state}. Those that you launched cannot be "
+                "replaced; plain `pytest` would go on"
+            )
 
     def find_culprit(self, pool: Pool) -> str | None:
         is_wanted = settings.read(self._session.config).bisect

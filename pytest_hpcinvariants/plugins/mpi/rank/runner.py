@@ -133,11 +133,11 @@ class Rank:
             getattr(request, "returncode", None),
         )
         is_from_debugger = self._hooks.debugger.is_open
-        self._hooks.restore_streams()
         self._hooks.reporter.is_plain_pass = False
         self._link.channel.send(
             protocol.ExitRequested(self._link.serial, reason, code, is_from_debugger)
         )
+        self._hooks.restore_streams()
 
     def _meet(self, order: protocol.Numbered) -> protocol.Done:
         """Wait for the other ranks, look for what the test has left, and agree whether to go on."""
