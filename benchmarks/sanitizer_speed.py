@@ -22,7 +22,8 @@ TARGET = 1.5
 
 @contextlib.contextmanager
 def sanitizer():
-    from pytest_hpcinvariants.sanitizer import ending, interception
+    from pytest_hpcinvariants.sanitizer import end_of_test as ending
+    from pytest_hpcinvariants.sanitizer import listening as interception
 
     session = interception.start()
     try:

@@ -10,16 +10,17 @@ from mpi4py import MPI
 
 from pytest_hpcinvariants.findings import Finding, InvariantError, is_ignored
 from pytest_hpcinvariants.frames import is_stdlib_file
-from pytest_hpcinvariants.sanitizer.model import meetings, watches
-from pytest_hpcinvariants.sanitizer.model.channel import Channel
-from pytest_hpcinvariants.sanitizer.model.communicators import Communicator, communicator
-from pytest_hpcinvariants.sanitizer.model.matching import Matcher, Receive
-from pytest_hpcinvariants.sanitizer.model.operations import InFlight, Operation
-from pytest_hpcinvariants.sanitizer.model.records import Call, Collective, Sent
-from pytest_hpcinvariants.sanitizer.model.regions import Region
-from pytest_hpcinvariants.sanitizer.model.windows import Epoch
+from pytest_hpcinvariants.sanitizer.peers import comparisons as meetings
+from pytest_hpcinvariants.sanitizer.peers.channel import Channel
+from pytest_hpcinvariants.sanitizer.peers.matching import Matcher, Receive
+from pytest_hpcinvariants.sanitizer.peers.waiting import Waiting
 from pytest_hpcinvariants.sanitizer.rules import buffers, collectives, messages
-from pytest_hpcinvariants.sanitizer.waiting import Waiting
+from pytest_hpcinvariants.sanitizer.state import watches
+from pytest_hpcinvariants.sanitizer.state.communicators import Communicator, communicator
+from pytest_hpcinvariants.sanitizer.state.operations import InFlight, Operation
+from pytest_hpcinvariants.sanitizer.state.records import Call, Collective, Sent
+from pytest_hpcinvariants.sanitizer.state.regions import Region
+from pytest_hpcinvariants.sanitizer.state.windows import Epoch
 
 
 class Session:

@@ -9,8 +9,8 @@ import pytest
 from pytest_hpcinvariants.findings import Report, finding_from_json
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.mpi import marker
-from pytest_hpcinvariants.sanitizer.model.records import Call
 from pytest_hpcinvariants.sanitizer.rules.leftovers import Leftover, left_behind
+from pytest_hpcinvariants.sanitizer.state.records import Call
 
 
 def judge(item: pytest.Item, by_rank: dict[int, Any]) -> Report:

@@ -13,8 +13,8 @@ from pytest_hpcinvariants.findings import finding_to_json, is_ignored
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.plugins.ranks import LEFT_COLLECTIVE, LEFT_TRAFFIC
-from pytest_hpcinvariants.sanitizer import interception
-from pytest_hpcinvariants.sanitizer.ending import announce_failure, end
+from pytest_hpcinvariants.sanitizer import listening as interception
+from pytest_hpcinvariants.sanitizer.end_of_test import announce_failure, end
 from pytest_hpcinvariants.sanitizer.session import Session
 
 _NAME = "hpcinvariants-sanitizer"

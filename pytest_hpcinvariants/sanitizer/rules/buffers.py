@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.sanitizer.model.records import RAW, Call
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
+from pytest_hpcinvariants.sanitizer.state.records import RAW, Call
 from pytest_hpcinvariants.units import format_size
 
 if TYPE_CHECKING:
-    from pytest_hpcinvariants.sanitizer.model.regions import Region
+    from pytest_hpcinvariants.sanitizer.state.regions import Region
 
 # A complex number is two reals, and few MPI libraries have a type for float16.
 _STAND_INS = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.sanitizer.model.records import Call, Collective
 from pytest_hpcinvariants.sanitizer.rules.messages import order_mismatch, types_differ
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
+from pytest_hpcinvariants.sanitizer.state.records import Call, Collective
 from pytest_hpcinvariants.wording import format_ranks
 
 

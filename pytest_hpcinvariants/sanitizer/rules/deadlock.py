@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.sanitizer.model.records import Blocked, Call, Need, Stall, patterns_for
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
+from pytest_hpcinvariants.sanitizer.state.records import Blocked, Call, Need, Stall, patterns_for
 from pytest_hpcinvariants.wording import format_ranks
 
 Stalls = Mapping[int, Stall]

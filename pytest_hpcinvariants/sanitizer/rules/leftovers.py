@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pytest_hpcinvariants.findings import Finding, Severity
-from pytest_hpcinvariants.sanitizer.model.records import Call
 from pytest_hpcinvariants.sanitizer.rules.wording import finding
+from pytest_hpcinvariants.sanitizer.state.records import Call
 from pytest_hpcinvariants.wording import plural
 
 _WORDS: dict[str, tuple[str, str, Severity]] = {

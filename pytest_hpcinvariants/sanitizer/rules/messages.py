@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.sanitizer.model.records import PICKLE, RAW, Call, Payload, Runs
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
+from pytest_hpcinvariants.sanitizer.state.records import PICKLE, RAW, Call, Payload, Runs
 
 # Signatures repeat, and have fewer runs than half of this.
 _MAX_STEPS = 256

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.sanitizer.model.records import Access, Call, Payload
 from pytest_hpcinvariants.sanitizer.rules.messages import types_differ
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
+from pytest_hpcinvariants.sanitizer.state.records import Access, Call, Payload
 from pytest_hpcinvariants.units import format_size
 
 _VERBS = {

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterable
 
 from pytest_hpcinvariants.findings import Finding, Severity
-from pytest_hpcinvariants.sanitizer.model.records import PICKLE, Call, Payload
+from pytest_hpcinvariants.sanitizer.state.records import PICKLE, Call, Payload
 from pytest_hpcinvariants.units import format_size
 from pytest_hpcinvariants.wording import format_ranks, plural
 

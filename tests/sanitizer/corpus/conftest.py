@@ -53,7 +53,8 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 def sanitized(program, arguments):
-    from pytest_hpcinvariants.sanitizer import ending, interception
+    from pytest_hpcinvariants.sanitizer import end_of_test as ending
+    from pytest_hpcinvariants.sanitizer import listening as interception
 
     session, raised = interception.start(), []
     try:

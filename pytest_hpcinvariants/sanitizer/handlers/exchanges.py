@@ -7,12 +7,12 @@ from typing import Any
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.calls import receives, sends
-from pytest_hpcinvariants.sanitizer.calls.completion import abandon, wait_for_own
-from pytest_hpcinvariants.sanitizer.calls.table import Real, Table
-from pytest_hpcinvariants.sanitizer.model import regions
-from pytest_hpcinvariants.sanitizer.model.records import Call
+from pytest_hpcinvariants.sanitizer.handlers import receives, sends
+from pytest_hpcinvariants.sanitizer.handlers.completion import abandon, wait_for_own
+from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
 from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state import regions
+from pytest_hpcinvariants.sanitizer.state.records import Call
 
 TABLE = Table()
 

@@ -9,16 +9,16 @@ from typing import Any
 from mpi4py import MPI
 
 from pytest_hpcinvariants.findings import is_ignored
-from pytest_hpcinvariants.sanitizer.calls.table import Real, Table
-from pytest_hpcinvariants.sanitizer.model import regions
-from pytest_hpcinvariants.sanitizer.model.communicators import UNKNOWN_ORIGIN, world_ranks
-from pytest_hpcinvariants.sanitizer.model.datatypes import type_map
-from pytest_hpcinvariants.sanitizer.model.footprints import Footprint
-from pytest_hpcinvariants.sanitizer.model.operations import Operation
-from pytest_hpcinvariants.sanitizer.model.records import Access, Call, Collective, Kind, Payload
-from pytest_hpcinvariants.sanitizer.model.windows import Epoch, Window, window
+from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
 from pytest_hpcinvariants.sanitizer.rules import one_sided as rules
 from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state import regions
+from pytest_hpcinvariants.sanitizer.state.communicators import UNKNOWN_ORIGIN, world_ranks
+from pytest_hpcinvariants.sanitizer.state.datatypes import type_map
+from pytest_hpcinvariants.sanitizer.state.footprints import Footprint
+from pytest_hpcinvariants.sanitizer.state.operations import Operation
+from pytest_hpcinvariants.sanitizer.state.records import Access, Call, Collective, Kind, Payload
+from pytest_hpcinvariants.sanitizer.state.windows import Epoch, Window, window
 
 TABLE = Table()
 

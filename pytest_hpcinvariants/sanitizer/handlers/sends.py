@@ -7,14 +7,14 @@ from typing import Any
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.calls.completion import make_persistent, wait_for_own
-from pytest_hpcinvariants.sanitizer.calls.table import Real, Table
-from pytest_hpcinvariants.sanitizer.model import regions
-from pytest_hpcinvariants.sanitizer.model.communicators import Communicator
-from pytest_hpcinvariants.sanitizer.model.matching import envelope_of
-from pytest_hpcinvariants.sanitizer.model.operations import Operation
-from pytest_hpcinvariants.sanitizer.model.records import PICKLE, Call, Envelope, Payload
+from pytest_hpcinvariants.sanitizer.handlers.completion import make_persistent, wait_for_own
+from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
+from pytest_hpcinvariants.sanitizer.peers.matching import envelope_of
 from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state import regions
+from pytest_hpcinvariants.sanitizer.state.communicators import Communicator
+from pytest_hpcinvariants.sanitizer.state.operations import Operation
+from pytest_hpcinvariants.sanitizer.state.records import PICKLE, Call, Envelope, Payload
 
 TABLE = Table()
 

@@ -11,16 +11,16 @@ from collections.abc import Collection, Iterator
 from mpi4py import MPI
 
 from pytest_hpcinvariants.findings import Finding, is_ignored
-from pytest_hpcinvariants.sanitizer.model.channel import keep_until_done, sends_are_done
-from pytest_hpcinvariants.sanitizer.model.communicators import Communicator, with_key
-from pytest_hpcinvariants.sanitizer.model.keepers import Kept
-from pytest_hpcinvariants.sanitizer.model.matching import is_waiting
-from pytest_hpcinvariants.sanitizer.model.operations import Operation
-from pytest_hpcinvariants.sanitizer.model.records import Call, Collective, Sent
-from pytest_hpcinvariants.sanitizer.model.stalls import other_threads_are_idle
+from pytest_hpcinvariants.sanitizer.peers.channel import keep_until_done, sends_are_done
+from pytest_hpcinvariants.sanitizer.peers.matching import is_waiting
+from pytest_hpcinvariants.sanitizer.peers.stalls import other_threads_are_idle
 from pytest_hpcinvariants.sanitizer.rules.leftovers import Leftover, tallied
 from pytest_hpcinvariants.sanitizer.rules.wording import describe
 from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state.communicators import Communicator, with_key
+from pytest_hpcinvariants.sanitizer.state.fixtures import Kept
+from pytest_hpcinvariants.sanitizer.state.operations import Operation
+from pytest_hpcinvariants.sanitizer.state.records import Call, Collective, Sent
 
 # A longer message may be read from its sender's buffer, which may be gone.
 _MAX_DISCARDED_BYTES = 1024

@@ -16,9 +16,9 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from pytest_hpcinvariants.sanitizer.model.datatypes import TypeMap, element_name, type_map
-from pytest_hpcinvariants.sanitizer.model.footprints import Footprint
-from pytest_hpcinvariants.sanitizer.model.records import Payload
+from pytest_hpcinvariants.sanitizer.state.datatypes import TypeMap, element_name, type_map
+from pytest_hpcinvariants.sanitizer.state.footprints import Footprint
+from pytest_hpcinvariants.sanitizer.state.records import Payload
 
 UNREADABLE = (TypeError, ValueError, LookupError, BufferError, ArithmeticError, MPI.Exception)
 #: Before MPI 4, a count is a C int. Longer buffers cannot be passed on as bytes.

@@ -6,12 +6,12 @@ from typing import Any
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.calls.table import Real, Table
-from pytest_hpcinvariants.sanitizer.model.communicators import UNKNOWN_ORIGIN, adopt
-from pytest_hpcinvariants.sanitizer.model.matching import is_waiting
-from pytest_hpcinvariants.sanitizer.model.operations import Operation
-from pytest_hpcinvariants.sanitizer.model.records import Call, Collective
+from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
+from pytest_hpcinvariants.sanitizer.peers.matching import is_waiting
 from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state.communicators import UNKNOWN_ORIGIN, adopt
+from pytest_hpcinvariants.sanitizer.state.operations import Operation
+from pytest_hpcinvariants.sanitizer.state.records import Call, Collective
 
 TABLE = Table()
 

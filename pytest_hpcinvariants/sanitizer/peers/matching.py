@@ -15,9 +15,9 @@ from typing import Any
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.model.channel import Channel
-from pytest_hpcinvariants.sanitizer.model.communicators import Communicator
-from pytest_hpcinvariants.sanitizer.model.records import (
+from pytest_hpcinvariants.sanitizer.peers.channel import Channel
+from pytest_hpcinvariants.sanitizer.state.communicators import Communicator
+from pytest_hpcinvariants.sanitizer.state.records import (
     Call,
     Envelope,
     Payload,

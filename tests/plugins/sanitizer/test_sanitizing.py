@@ -212,7 +212,7 @@ def test_a_deadlock_in_a_collective_spares_the_next_test_in_place(make_project, 
 def test_a_failed_self_test_is_an_error(verdicts, pytester):
     pytester.makeconftest(
         """
-        from pytest_hpcinvariants.sanitizer import interception
+        from pytest_hpcinvariants.sanitizer import listening as interception
 
         interception.replace_attribute = lambda cls, name, replacement: vars(cls)[name]
         """
@@ -236,7 +236,8 @@ def test_a_failed_self_test_is_an_error(verdicts, pytester):
 def test_every_method_is_put_back(comm):
     from mpi4py import MPI
 
-    from pytest_hpcinvariants.sanitizer import ending, interception
+    from pytest_hpcinvariants.sanitizer import end_of_test as ending
+    from pytest_hpcinvariants.sanitizer import listening as interception
 
     classes = [each for each in vars(MPI).values() if isinstance(each, type)]
     before = [dict(vars(each)) for each in classes]
@@ -252,7 +253,7 @@ def test_every_method_is_put_back(comm):
 
 @pytest.mark.mpi(n=2, timeout=60, sanitize=True)
 def test_a_held_send_is_let_go_when_its_receiver_is_out_of_sight(comm, monkeypatch):
-    from pytest_hpcinvariants.sanitizer import waiting
+    from pytest_hpcinvariants.sanitizer.peers import waiting
 
     monkeypatch.setattr(waiting, "PATIENCE_SECONDS", 0.1)
     if comm.rank == 0:

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_hpcinvariants.sanitizer.model.regions import Region
+from pytest_hpcinvariants.sanitizer.state.regions import Region
 
 MAX_COPY_BYTES = 64 << 20
 # NaN as a float32 and, twice over, as a float64. As an integer it is no plausible index.

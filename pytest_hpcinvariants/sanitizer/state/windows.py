@@ -6,9 +6,9 @@ import functools
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.model.communicators import Communicator, adopt
-from pytest_hpcinvariants.sanitizer.model.operations import Operation
-from pytest_hpcinvariants.sanitizer.model.records import Access
+from pytest_hpcinvariants.sanitizer.state.communicators import Communicator, adopt
+from pytest_hpcinvariants.sanitizer.state.operations import Operation
+from pytest_hpcinvariants.sanitizer.state.records import Access
 
 
 class Window:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import collections
 import marshal
 
-from pytest_hpcinvariants.sanitizer.model.communicators import Communicator
-from pytest_hpcinvariants.sanitizer.model.records import Call, Collective, Need, Payload
+from pytest_hpcinvariants.sanitizer.state.communicators import Communicator
+from pytest_hpcinvariants.sanitizer.state.records import Call, Collective, Need, Payload
 
 _SLOT_BYTES = 640
 _SLOT_BYTES_PER_RANK = 16

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.model.footprints import EMPTY, MAX_PIECES, Footprint
-from pytest_hpcinvariants.sanitizer.model.records import RAW, Runs
+from pytest_hpcinvariants.sanitizer.state.footprints import EMPTY, MAX_PIECES, Footprint
+from pytest_hpcinvariants.sanitizer.state.records import RAW, Runs
 
 _MAX_RUNS = 64
 _MAX_CACHED_COUNTS = 16

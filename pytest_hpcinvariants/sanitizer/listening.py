@@ -14,18 +14,18 @@ from mpi4py import MPI
 
 from pytest_hpcinvariants.frames import is_our_file, is_stdlib_file
 from pytest_hpcinvariants.interpose import replace_attribute
-from pytest_hpcinvariants.sanitizer.calls import (
+from pytest_hpcinvariants.sanitizer.handlers import (
     collectives,
     completion,
     exchanges,
-    handles,
     one_sided,
     receives,
     sends,
 )
-from pytest_hpcinvariants.sanitizer.calls.table import Handler
-from pytest_hpcinvariants.sanitizer.model.records import Call
+from pytest_hpcinvariants.sanitizer.handlers import communicators as handles
+from pytest_hpcinvariants.sanitizer.handlers.table import Handler
 from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state.records import Call
 
 _TABLES = [
     each.TABLE for each in (sends, receives, exchanges, completion, collectives, handles, one_sided)

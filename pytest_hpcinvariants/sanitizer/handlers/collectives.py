@@ -9,15 +9,15 @@ from typing import Any, Literal, NamedTuple
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.calls.completion import make_persistent
-from pytest_hpcinvariants.sanitizer.calls.table import Real, Table
-from pytest_hpcinvariants.sanitizer.model import regions
-from pytest_hpcinvariants.sanitizer.model.communicators import Communicator
-from pytest_hpcinvariants.sanitizer.model.meetings import Meeting
-from pytest_hpcinvariants.sanitizer.model.operations import Operation
-from pytest_hpcinvariants.sanitizer.model.records import Call, Collective, Payload
-from pytest_hpcinvariants.sanitizer.model.regions import Region, mixed, payload_of, simple, vector
+from pytest_hpcinvariants.sanitizer.handlers.completion import make_persistent
+from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
+from pytest_hpcinvariants.sanitizer.peers.comparisons import Meeting
 from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state import regions
+from pytest_hpcinvariants.sanitizer.state.communicators import Communicator
+from pytest_hpcinvariants.sanitizer.state.operations import Operation
+from pytest_hpcinvariants.sanitizer.state.records import Call, Collective, Payload
+from pytest_hpcinvariants.sanitizer.state.regions import Region, mixed, payload_of, simple, vector
 
 TABLE = Table()
 

@@ -18,8 +18,8 @@ from types import FrameType
 from typing import Any
 
 from pytest_hpcinvariants.frames import is_stdlib_file
-from pytest_hpcinvariants.sanitizer.model.channel import Channel
-from pytest_hpcinvariants.sanitizer.model.records import Stall
+from pytest_hpcinvariants.sanitizer.peers.channel import Channel
+from pytest_hpcinvariants.sanitizer.state.records import Stall
 
 _ROUNDS = 6
 _ROUND_SECONDS = 0.05

@@ -3,7 +3,7 @@ import pytest
 
 @pytest.mark.mpi(n=2, isolate=True, timeout=60)
 def test_making_a_communicator_sends_nothing_that_looks_like_a_note(comm):
-    from pytest_hpcinvariants.sanitizer.model.channel import Channel
+    from pytest_hpcinvariants.sanitizer.peers.channel import Channel
 
     channel = Channel()  # the first of these ranks, whose notes have tag 0
     if comm.rank == 0:

@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.model.channel import keep_until_done
-from pytest_hpcinvariants.sanitizer.model.communicators import Communicator
-from pytest_hpcinvariants.sanitizer.model.matching import Receive
-from pytest_hpcinvariants.sanitizer.model.meetings import Meeting
-from pytest_hpcinvariants.sanitizer.model.raw import handle_of, overwrite
-from pytest_hpcinvariants.sanitizer.model.records import Call, Envelope, Need
-from pytest_hpcinvariants.sanitizer.model.regions import Region
-from pytest_hpcinvariants.sanitizer.model.watches import Incoming, Outgoing
+from pytest_hpcinvariants.sanitizer.peers.channel import keep_until_done
+from pytest_hpcinvariants.sanitizer.peers.comparisons import Meeting
+from pytest_hpcinvariants.sanitizer.peers.matching import Receive
+from pytest_hpcinvariants.sanitizer.state.communicators import Communicator
+from pytest_hpcinvariants.sanitizer.state.raw import handle_of, overwrite
+from pytest_hpcinvariants.sanitizer.state.records import Call, Envelope, Need
+from pytest_hpcinvariants.sanitizer.state.regions import Region
+from pytest_hpcinvariants.sanitizer.state.watches import Incoming, Outgoing
 
 _FIRST_SEARCH = 64
 _MAX_LOOKED_AT = 16

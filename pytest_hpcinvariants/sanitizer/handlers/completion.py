@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.calls.table import Real, Table
-from pytest_hpcinvariants.sanitizer.model.channel import keep_until_done
-from pytest_hpcinvariants.sanitizer.model.operations import Operation
-from pytest_hpcinvariants.sanitizer.model.raw import overwrite
-from pytest_hpcinvariants.sanitizer.model.records import Call, Need
-from pytest_hpcinvariants.sanitizer.model.regions import Region
+from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
+from pytest_hpcinvariants.sanitizer.peers.channel import keep_until_done
 from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state.operations import Operation
+from pytest_hpcinvariants.sanitizer.state.raw import overwrite
+from pytest_hpcinvariants.sanitizer.state.records import Call, Need
+from pytest_hpcinvariants.sanitizer.state.regions import Region
 
 TABLE = Table()
 

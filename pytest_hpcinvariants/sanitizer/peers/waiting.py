@@ -17,11 +17,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from pytest_hpcinvariants.findings import Finding, is_ignored
-from pytest_hpcinvariants.sanitizer.model.channel import sends_are_done
-from pytest_hpcinvariants.sanitizer.model.operations import Operation
-from pytest_hpcinvariants.sanitizer.model.records import Blocked, Call, Need, Stall
-from pytest_hpcinvariants.sanitizer.model.stalls import StallBoard, Stalls, other_threads_are_idle
+from pytest_hpcinvariants.sanitizer.peers.channel import sends_are_done
+from pytest_hpcinvariants.sanitizer.peers.stalls import StallBoard, Stalls, other_threads_are_idle
 from pytest_hpcinvariants.sanitizer.rules import deadlock
+from pytest_hpcinvariants.sanitizer.state.operations import Operation
+from pytest_hpcinvariants.sanitizer.state.records import Blocked, Call, Need, Stall
 
 if TYPE_CHECKING:
     from pytest_hpcinvariants.sanitizer.session import Session
