@@ -17,20 +17,18 @@ import pytest
 HALO = Path(__file__).resolve().parents[1] / "examples" / "halo"
 REPEATS = 15
 CALLS = 200
-TARGET = 1.5
 
 
 @contextlib.contextmanager
 def sanitizer():
-    from pytest_hpcinvariants.sanitizer import end_of_test as ending
-    from pytest_hpcinvariants.sanitizer import listening as interception
+    from pytest_hpcinvariants.sanitizer import end_of_test, listening
 
-    session = interception.start()
+    session = listening.start()
     try:
         yield
-        ending.end(session, [])
+        end_of_test.end(session)
     finally:
-        interception.stop()
+        listening.stop()
 
 
 def best_times(comm, work):
@@ -80,10 +78,9 @@ def test_speed(comm):
     for side, steps in [(2048, 3), (1024, 10), (512, 40), (128, 200)]:
         plate = Plate(comm, hot_spot(side, side))
         off, on = best_times(comm, lambda plate=plate, steps=steps: plate.run(steps))
-        target = f" (target: at most {TARGET})" if side >= 1024 else ""
         lines.append(
             f"halo exchange, {side} x {side}: {off / steps * 1e3:.3f} ms a step without, "
-            f"{on / steps * 1e3:.3f} ms with: {on / off:.2f} times{target}"
+            f"{on / steps * 1e3:.3f} ms with: {on / off:.2f} times"
         )
     for name, (function, count) in calls(comm).items():
         off, on = best_times(comm, lambda function=function: [function() for _ in range(CALLS)])
@@ -97,7 +94,7 @@ def test_speed(comm):
         starts.append(time.perf_counter() - start)
     lines.append(f"starting and ending: {min(starts) * 1e3:.1f} ms a test")
     changed = sum(vars(MPI.Comm)[name] is not method for name, method in originals.items())
-    lines.append(f"when off: {changed} methods of MPI.Comm differ from mpi4py's (target: 0)")
+    lines.append(f"when off: {changed} methods of MPI.Comm differ from mpi4py's")
     if comm.rank == 0:
         Path(os.environ["SANITIZER_FIGURES"]).write_text("\n".join(lines))
 

@@ -1,26 +1,31 @@
-"""The end of a test: waits for the other ranks, lists what is left, and clears it away."""
+"""The end of a test on one rank: waits for the others, lists what is left, and clears it away."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
+import sys
 import threading
-import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from types import CodeType
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.findings import Finding, is_ignored
-from pytest_hpcinvariants.sanitizer.peers.channel import keep_until_done, sends_are_done
-from pytest_hpcinvariants.sanitizer.peers.matching import is_waiting
-from pytest_hpcinvariants.sanitizer.peers.stalls import other_threads_are_idle
+from pytest_hpcinvariants.findings import is_ignored
+from pytest_hpcinvariants.sanitizer.handlers.windows import close_epochs
+from pytest_hpcinvariants.sanitizer.judging import Ending
+from pytest_hpcinvariants.sanitizer.peers import windows
+from pytest_hpcinvariants.sanitizer.peers.matching import HOST, is_waiting
+from pytest_hpcinvariants.sanitizer.peers.waiting import seconds
 from pytest_hpcinvariants.sanitizer.rules.leftovers import Leftover, tallied
 from pytest_hpcinvariants.sanitizer.rules.wording import describe
 from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state import files
 from pytest_hpcinvariants.sanitizer.state.communicators import Communicator, with_key
-from pytest_hpcinvariants.sanitizer.state.fixtures import Kept
+from pytest_hpcinvariants.sanitizer.state.fixtures import WiderFixtures
 from pytest_hpcinvariants.sanitizer.state.operations import Operation
-from pytest_hpcinvariants.sanitizer.state.records import Call, Collective, Sent
+from pytest_hpcinvariants.sanitizer.state.raw import handle_of, keep_until_done, kept_are_done
+from pytest_hpcinvariants.sanitizer.state.records import Caller, Part, Sent
+from pytest_hpcinvariants.sanitizer.state.watches import Diverted
 
 # A longer message may be read from its sender's buffer, which may be gone.
 _MAX_DISCARDED_BYTES = 1024
@@ -30,152 +35,171 @@ _MOMENT_SECONDS = 2.0
 _never_freed: list[object] = []
 
 
-@dataclasses.dataclass
-class Ending:
-    findings: list[Finding] = dataclasses.field(default_factory=list)
-    leftovers: list[Leftover] = dataclasses.field(default_factory=list)
-    #: Messages or collectives remain that would disturb a later test.
-    is_dirty: bool = False
-    has_half_a_collective: bool = False
-
-
 def announce_failure(session: Session) -> None:
     """From now on the runner deals with ranks that wait for this one.
 
-    After a deadlock in a collective the ranks still end together, and finish its meeting. Under
+    After a deadlock in a collective the ranks still end together, and finish its comparison. Under
     a bare `mpiexec` they are not replaced, and the next test's collective would join it.
     """
-    with session.lock:
-        if not (session.has_failed or session.is_closed or MPI.Is_finalized()):
-            session.has_failed = True
-            if not session.waiting.owes_meeting:
-                session.channel.tell(range(session.channel.comm.size), "ended", None)
+    progress = session.progress
+    with session.waiting.lock:
+        if not (progress.has_failed or progress.is_over or MPI.Is_finalized()):
+            progress.has_failed = True
+            if not session.waiting.owes_comparison:
+                session.channel.tell(range(session.channel.size), "ended", None)
 
 
-def end(session: Session, keepers: Collection[object]) -> Ending:
-    """`keepers` are the fixtures that outlive the test, and their values."""
-    if MPI.Is_finalized():
-        session.is_closed = True
-        return Ending(session.unreported())
-    all_ended = (not session.has_failed or session.waiting.owes_meeting) and _await_others(session)
-    with session.lock:
-        session.is_closed = True
-        for operation in session.in_flight.unseen_completions():
-            session.forget(operation)
-        session.judge_meetings()
-        session.channel.drain()
-        session.matcher.pair_all()
-        ending = Ending(session.unreported())
-        kept = Kept(keepers)
-        leftovers = [
-            *_end_requests(session, kept, ending),
-            *_end_messages(session, ending, all_ended),
-            *(
-                Leftover("handle-leak", call, "made it")
-                for made, call, owner in session.made.values()
-                if made and not kept.has(made, owner)
-            ),
-        ]
-        unfinished = session.meetings.unfinished()
-        ending.has_half_a_collective = bool(unfinished)
-        ending.is_dirty |= ending.has_half_a_collective
-        explained = {each.call for each in leftovers}
-        leftovers += [
-            Leftover("request-leak", meeting.call, "was left half done")
-            for meeting in unfinished
-            if meeting.call not in explained and meeting.call.method
-        ]
-        all_sent = sends_are_done()  # also frees them, or MPICH complains of them at exit
-        if all_ended and not session.has_failed:
-            ending.leftovers = tallied(leftovers)
-        else:
-            ending.is_dirty |= not all_sent
-        if ending.is_dirty:
-            _never_freed.append(session)
-        return ending
+def end(
+    session: Session,
+    fixtures: Collection[object] = (),
+    is_test_code: Callable[[CodeType], bool] = lambda code: False,
+) -> Ending:
+    """`fixtures` has the fixtures that outlive the test, and their values."""
+    progress, findings = session.progress, session.findings
+    ending = Ending(progress.calls_made, [], [], host=HOST)
+    with session.waiting.lock:
+        if not MPI.Is_finalized():
+            session.polling.end()
+            session.stores.before_call()
+            waits = not progress.has_failed or session.waiting.owes_comparison
+            _wind_up(session, WiderFixtures(fixtures), ending, waits and _await_others(session))
+        progress.is_over = True
+    ending.findings = findings.unreported(is_test_code)
+    ending.blind_spots = list(findings.blind_spots)
+    ending.history = None if findings.raised else session.history
+    if ending.is_dirty:
+        _never_freed.append(session)
+    return ending
 
 
 def _await_others(session: Session) -> bool:
     """False if one has failed. Meanwhile those that wait for this rank can find that out."""
-    size, meetings = session.channel.comm.size, session.meetings
+    channel, comparisons = session.channel, session.comparisons
 
     def all_ended() -> bool:
-        session.channel.drain()
-        return len(session.ended) == size or None in session.ended.values()
+        channel.drain()
+        return len(session.ended) == channel.size or None in session.ended.values()
 
-    with session.lock:
-        abandoned = [(each.comm.key, each.number) for each in meetings.abandoned]
-        entered = dict(meetings.entered)
-        session.channel.tell(range(size), "ended", (entered, abandoned))
+    abandoned = [(each.comm.key, each.number) for each in comparisons.abandoned]
+    channel.tell(range(channel.size), "ended", (dict(comparisons.entered), abandoned))
     session.waiting.until(None, all_ended, list)
-    endings = {rank: note for rank, note in session.ended.items() if note is not None}
-    if len(endings) < size:
+    if None in session.ended.values():
         return False
-    # After a deadlock in a collective, joining its meeting leaves nothing half done.
-    left = {meeting for _, abandoned in endings.values() for meeting in abandoned}
+    # After a deadlock in a collective, joining its comparison leaves nothing half done.
+    left = {each for _, abandoned in session.ended.values() for each in abandoned}
     for key, number in left:
-        if meetings.entered[key] == number - 1 and len(comms := with_key(key)) == 1:
-            part = Collective(Call(session.rank, "", "", 0), "")
-            meetings.abandoned.append(meetings.enter(comms[0], part))
+        if comparisons.entered[key] == number - 1 and len(comms := with_key(key)) == 1:
+            comparisons.entered[key] = number
+            nobody = Caller(channel.rank, "", "", 0)
+            comparisons.abandoned.append(comparisons.enter(nobody, comms[0], Part("")))
     will_end = [
-        meeting.request
-        for meeting in (*meetings.open, *meetings.abandoned)
+        each
+        for each in (*comparisons.open, *comparisons.abandoned)
         if all(
-            endings[rank][0].get(meeting.comm.key, 0)
-            >= meeting.number - ((meeting.comm.key, meeting.number) in left)
-            for rank in meeting.comm.members
+            session.ended[rank][0].get(each.comm.key, 0)
+            >= each.number - ((each.comm.key, each.number) in left)
+            for rank in each.comm.members
         )
     ]
-    _complete_briefly(will_end)
+
+    def all_are_done() -> bool:
+        comparisons.advance_all()
+        return all(not each.request and each not in comparisons.open for each in will_end)
+
+    _wait_a_moment(all_are_done)
     return True
 
 
-def _complete_briefly(requests: list[MPI.Request]) -> None:
-    """For requests that should need only a moment, but that must not hang us if they do not."""
-    deadline = time.monotonic() + _MOMENT_SECONDS
-    while not all(each.Get_status() for each in requests) and time.monotonic() < deadline:
+def _wait_a_moment(is_done: Callable[[], bool]) -> None:
+    """For what should need only a moment, but must not hang us if it does not."""
+    deadline = seconds() + _MOMENT_SECONDS
+    while not is_done() and seconds() < deadline:
         os.sched_yield()
 
 
-def _end_requests(session: Session, kept: Kept, ending: Ending) -> Iterator[Leftover]:
+def _wind_up(session: Session, fixtures: WiderFixtures, ending: Ending, all_ended: bool) -> None:
+    session.progress.is_over = True
+    for operation in session.in_flight.unseen_completions():
+        session.tracker.forget(operation)
+    session.comparisons.advance_all()
+    session.channel.drain()
+    session.matcher.pair_all()
+    leftovers = [
+        *_end_epochs(session, fixtures),
+        *_end_requests(session, fixtures, ending),
+        *_end_messages(session, ending, all_ended),
+        *_end_handles(session, fixtures),
+    ]
+    unfinished = session.comparisons.unfinished()
+    ending.has_half_a_collective = bool(unfinished)
+    ending.is_dirty |= ending.has_half_a_collective
+    explained = {each.call for each in leftovers}
+    leftovers += [
+        Leftover("request", each.call, "was left half done")
+        for each in unfinished
+        if each.call not in explained and each.call.method
+    ]
+    all_sent = kept_are_done()  # also frees them, or MPICH complains of them at exit
+    if all_ended and not session.progress.has_failed:
+        ending.leftovers = tallied(leftovers)
+    else:
+        ending.is_dirty |= not all_sent
+
+
+def _end_epochs(session: Session, fixtures: WiderFixtures) -> Iterator[Leftover]:
+    for known in list(windows.followed):
+        unclosed = [each for each in known.epochs.unclosed() if each[0].fixture is None]
+        for opening, closer in unclosed:
+            yield Leftover("epoch", opening.call, f"has no {closer} after it")
+        if unclosed and not is_ignored("rma-epoch"):
+            close_epochs(session, known.win, known)
+            known.epochs.fenced, known.epochs.fenced_call = {}, None
+
+
+def _end_requests(session: Session, fixtures: WiderFixtures, ending: Ending) -> Iterator[Leftover]:
+    other_threads = set(sys._current_frames()) - {threading.get_ident()}
     for operation in list(session.in_flight.operations):
-        request, thread = operation.request, operation.thread
-        is_in_use = thread.is_alive() and thread is not threading.current_thread()
-        if request is not None and not is_in_use and not kept.has(request, operation.owner):
-            yield Leftover("request-leak", operation.call, "started it")
+        request = operation.request
+        if request is None or operation.thread in other_threads:
+            pass
+        elif not fixtures.keep(request, operation.fixture):
+            yield Leftover("request", operation.call, "started it")
             if not is_ignored("request-leak"):
                 _dispose(session, operation, request, ending)
-        session.forget(operation)
+        elif isinstance(operation.incoming, Diverted):
+            _wait_a_moment(operation.is_ready)  # or its result would stay in our copy
+        session.tracker.forget(operation)
 
 
 def _dispose(session: Session, operation: Operation, request: MPI.Request, ending: Ending) -> None:
     """Keep a leaked request from taking a later test's message, or writing to freed memory."""
     if operation.receive is not None and not operation.is_ready():
         request.Cancel()
-    elif operation.meeting is not None:
-        ending.is_dirty |= session.has_failed
+    elif operation.is_collective:
+        ending.is_dirty |= session.progress.has_failed
     operation.let_go()
     if not operation.is_ready():
         keep_until_done(request)
 
 
 def _end_messages(session: Session, ending: Ending, all_ended: bool) -> Iterator[Leftover]:
-    for message, receive in session.matched.values():
+    matcher, rank = session.matcher, session.channel.rank
+    for message, receive in matcher.probed.values():
         if message:
-            yield Leftover("request-leak", receive.call, "matched a message that was not received")
-    may_be_received = not other_threads_are_idle([threading.get_ident()])
-    for note in list(session.matcher.unpaired()):
-        name = (note.call.rank, note.serial)
-        live = with_key(note.key)
+            yield Leftover("request", receive.call, "matched a message that was not received")
+    for note in list(matcher.unpaired()):
+        name, live = (note.call.rank, note.serial), with_key(note.key)
         holder = next((comm for comm in live if is_waiting(note, comm)), None)
-        was_freed = note.key in session.freed_keys and not live and name not in session.taken
-        if note.from_fixture or may_be_received or is_ignored("unreceived-message"):
+        was_freed = note.key in matcher.freed_keys and not live and name not in matcher.taken
+        is_left = holder or was_freed or name in matcher.released
+        if note.from_fixture or not is_left or is_ignored("unreceived-message"):
             continue
-        if holder or was_freed or name in session.waiting.released:
-            ending.is_dirty |= not (all_ended and holder and _discard(note, holder))
-            what = f"{describe(note.payload)} to rank {session.rank}"
-            remark = f"sent {what} with tag {note.tag} on {note.comm_name}"
-            yield Leftover("unreceived-message", note.call, remark, session.rank)
+        if busy := session.waiting.threads.busy():
+            session.findings.stand_down("unreceived-message", f"a thread ({busy}) may receive it")
+            return
+        ending.is_dirty |= not (all_ended and holder and _discard(note, holder))
+        remark = f"sent {describe(note.signature)} to rank {rank} with tag {note.tag}"
+        yield Leftover("message", note.call, f"{remark} on {note.comm_name}", rank)
 
 
 def _discard(note: Sent, comm: Communicator) -> bool:
@@ -185,3 +209,16 @@ def _discard(note: Sent, comm: Communicator) -> bool:
         return False
     comm.comm.Recv(bytearray(status.count), source, note.tag)
     return True
+
+
+def _end_handles(session: Session, fixtures: WiderFixtures) -> Iterator[Leftover]:
+    for thing, call, made_in in session.handles:
+        if fixtures.keep(thing, made_in):
+            continue
+        if isinstance(thing, MPI.File):
+            files.followed.pop(handle_of(thing), None)
+            yield Leftover("file", call, "opened it")
+            continue
+        if isinstance(thing, MPI.Win):
+            windows.followed.pop(windows.window(thing), None)  # type: ignore[arg-type]
+        yield Leftover("handle", call, "made it")

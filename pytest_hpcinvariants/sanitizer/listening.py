@@ -1,44 +1,46 @@
-"""Puts our functions in the place of mpi4py's methods for one test, and takes them out again."""
+"""Turns the sanitizer on and off, and takes each of the user's calls to its handler."""
 
 from __future__ import annotations
 
 import functools
-import os
 import platform
-import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import mpi4py
 from mpi4py import MPI
 
-from pytest_hpcinvariants.frames import is_our_file, is_stdlib_file
-from pytest_hpcinvariants.interpose import replace_attribute
+from pytest_hpcinvariants import calls
 from pytest_hpcinvariants.sanitizer.handlers import (
     collectives,
+    communicators,
     completion,
     exchanges,
+    files,
+    handles,
     one_sided,
     receives,
+    requests,
     sends,
+    windows,
 )
-from pytest_hpcinvariants.sanitizer.handlers import communicators as handles
-from pytest_hpcinvariants.sanitizer.handlers.table import Handler
+from pytest_hpcinvariants.sanitizer.peers import windows as known_windows
 from pytest_hpcinvariants.sanitizer.session import Session
-from pytest_hpcinvariants.sanitizer.state.records import Call
+from pytest_hpcinvariants.sanitizer.state import files as known_files
+from pytest_hpcinvariants.sanitizer.state.records import Caller
 
-_TABLES = [
-    each.TABLE for each in (sends, receives, exchanges, completion, collectives, handles, one_sided)
-]
-_MPI4PY_FOLDER = mpi4py.__file__.rpartition(os.sep)[0] + os.sep
+_MODULES = [sends, receives, exchanges, completion, requests, collectives, communicators]
+_MODULES += [handles, windows, one_sided, files]
+_POLLS = (calls.CompletionCall, calls.ProbeCall)
 # Compiled under a name that is not ours, so that these count as a user's calls.
 _SELF_TEST = compile(
     "MPI.COMM_SELF.Isend(b'', MPI.PROC_NULL).Wait(); MPI.Request.Waitall([])", "<self-test>", "exec"
 )
 _SELF_TEST_CALLS = 3
+_MAIN_THREAD = threading.main_thread()
 
-_session: Session | None = None
-_originals: dict[tuple[type, str], object] = {}
+_running: tuple[Session, calls.Subscription | None] | None = None
 
 
 class InterceptionError(RuntimeError):
@@ -46,18 +48,19 @@ class InterceptionError(RuntimeError):
 
 
 def start() -> Session:
-    """Collective over `COMM_WORLD`."""
-    global _session
-    if _session is not None:
+    """Begin a session, which lasts until `stop`. Every rank of `COMM_WORLD` must call it."""
+    global _running
+    if _running is not None:
         raise RuntimeError("the sanitizer is already running")
-    _session = session = Session()
+    session = Session()
     try:
-        exec(_SELF_TEST, {"MPI": MPI})  # fills any cache of the interpreter's with the originals
-        for (cls, name), replacement in _replacements().items():
-            _originals[cls, name] = replace_attribute(cls, name, replacement)
+        with calls.unobserved():  # fills any cache of the interpreter's with the originals
+            exec(_SELF_TEST, {"MPI": MPI})
+        _running = session, None
+        _running = session, calls.listen(_handlers(), calls.Layer.CHECK)
         exec(_SELF_TEST, {"MPI": MPI})
-        if session.calls_made != _SELF_TEST_CALLS:
-            raise RuntimeError(f"it saw {session.calls_made} of {_SELF_TEST_CALLS} calls")
+        if (seen := session.progress.calls_made) != _SELF_TEST_CALLS:
+            raise RuntimeError(f"it saw {seen} of {_SELF_TEST_CALLS} calls")
     except Exception as error:
         stop()
         raise InterceptionError(
@@ -65,58 +68,67 @@ def start() -> Session:
             f"{platform.python_implementation()} {platform.python_version()}: its self-test failed "
             f"({error}). Use CPython 3.10 to 3.13, or run without the sanitizer."
         ) from None
-    session.calls_made = 0
+    session.progress.calls_made = 0
     return session
 
 
 def stop() -> None:
-    global _session
-    _session = None
-    while _originals:
-        (cls, name), original = _originals.popitem()
-        replace_attribute(cls, name, original)
+    """Put mpi4py's methods back. It does nothing if the sanitizer is not running."""
+    global _running
+    if _running is not None and _running[1] is not None:
+        _running[1].stop()
+    _running = None
+
+
+def lose_track() -> None:
+    """Call it before code runs unchecked between two sessions, since that may use what we know."""
+    if not MPI.Is_finalized():
+        known_windows.lose_track()
+        known_files.lose_track()
 
 
 @functools.cache
-def _replacements() -> dict[tuple[type, str], object]:
-    replacements: dict[tuple[type, str], object] = {}
-    for table in _TABLES:
-        for (cls, name), handler in table.handlers.items():
-            original = vars(cls)[name]
-            if isinstance(original, classmethod):
-                replacements[cls, name] = classmethod(_intercept(name, original.__func__, handler))
-            elif callable(original):
-                replacements[cls, name] = _intercept(name, original, handler)
-            else:
-                replacements[cls, name] = property(_intercept(name, original.__get__, handler))
-    return replacements
+def _handlers() -> dict[Any, Callable[[Any], Any]]:
+    return {
+        key: functools.partial(_handle, handler)
+        for module in _MODULES
+        for key, handler in module.HANDLERS.items()
+    }
 
 
-def _intercept(name: str, real: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
-    @functools.wraps(real)
-    def intercepted(*args: Any, **kwargs: Any) -> Any:
-        # It may be called long after the test, through a bound method that was kept.
-        session, frame = _session, sys._getframe().f_back
-        if session is None or frame is None or _is_ours(frame.f_code.co_filename):
-            return real(*args, **kwargs)
-        while _is_go_between(frame.f_code.co_filename) and frame.f_back is not None:
-            frame = frame.f_back
-        call = Call(session.rank, name, frame.f_code.co_filename, frame.f_lineno)
-        session.calls_made += 1
-        session.look()
+def _handle(handler: Callable[[Session, Caller, Any], Any], event: calls.Call) -> Any:
+    if _running is None:  # another thread has just ended the test
+        return event.proceed()
+    session = _running[0]
+    call = Caller(session.channel.rank, event.method.name, event.path, event.line, event.compiled)
+    with session.waiting.lock:
+        _before(session, event)
         try:
-            return handler(session, call, real, *args, **kwargs)
+            return handler(session, call, event)
         finally:
-            session.look()
-            if session.findings and not session.is_closed:
-                session.raise_findings()
+            if session.in_flight.operations:
+                session.tracker.look()
+            if not session.progress.is_over:
+                if session.stores.segments:
+                    session.stores.after_call(call)
+                if session.findings.unraised:
+                    session.findings.raise_errors()
 
-    return intercepted
 
-
-_is_ours = functools.cache(is_our_file)
+def _before(session: Session, event: calls.Call) -> None:
+    session.progress.calls_made += 1
+    if threading.get_ident() != _MAIN_THREAD.ident:
+        session.waiting.threads.note_caller()
+    if event.method.event not in _POLLS:
+        session.matcher.show_posted()
+    if not _is_poll(event.method):
+        session.polling.end()
+    if session.in_flight.operations:
+        session.tracker.look()
+    if session.stores.segments and not session.progress.is_over:
+        session.stores.before_call()
 
 
 @functools.cache
-def _is_go_between(filename: str) -> bool:
-    return filename.startswith(_MPI4PY_FOLDER) or is_stdlib_file(filename)
+def _is_poll(method: calls.Method) -> bool:
+    return method.name == "Test" or (method.event in _POLLS and method.form == "nonblocking")

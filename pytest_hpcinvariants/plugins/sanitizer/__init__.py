@@ -1,4 +1,7 @@
-"""The option `--hpc-sanitize`."""
+"""The option `--hpc-sanitize`: decides which tests are sanitized, and reports what is found.
+
+`run` has the hooks that start and end the sanitizer on a rank.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,10 @@ from typing import Any
 import pytest
 
 from pytest_hpcinvariants.findings import Report
-from pytest_hpcinvariants.plugins.checks import register_judge
+from pytest_hpcinvariants.plugins.checks import checks_for, register_judge
 from pytest_hpcinvariants.plugins.options import add_option, get_option
 from pytest_hpcinvariants.plugins.ranks import WORLD
-
-_BY_DEFAULT = pytest.StashKey[bool]()
-#: On a rank: the live fixtures that are wider than a test, and their values.
-_WIDER_FIXTURES = pytest.StashKey[dict[object, object]]()
+from pytest_hpcinvariants.plugins.sanitizer.keys import BY_DEFAULT, WIDER_FIXTURES
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -27,8 +27,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[_BY_DEFAULT] = get_option(config, "--hpc-sanitize", bool, False)
-    config.stash[_WIDER_FIXTURES] = {}
+    config.stash[BY_DEFAULT] = get_option(config, "--hpc-sanitize", bool, False)
+    config.stash[WIDER_FIXTURES] = {}
     register_judge(config, "sanitizer", _judge)
 
 
@@ -38,7 +38,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
         return (yield)
     from pytest_hpcinvariants.plugins.sanitizer.run import sanitizing
 
-    with sanitizing(item, item.config.stash[_WIDER_FIXTURES]):
+    with sanitizing(item, item.config.stash[WIDER_FIXTURES]):
         return (yield)
 
 
@@ -49,7 +49,7 @@ def pytest_fixture_setup(
     # In every test on a rank, since a later one may be sanitized.
     value = yield
     if WORLD in request.config.stash and request.scope != "function":
-        fixtures = request.config.stash[_WIDER_FIXTURES]
+        fixtures = request.config.stash[WIDER_FIXTURES]
         fixtures[fixturedef] = value
         request.addfinalizer(lambda: fixtures.pop(fixturedef, None))
     return value
@@ -62,10 +62,17 @@ def _is_sanitized(item: pytest.Item) -> bool:
         choice = marker.spec_of(item).sanitize if marker.is_marked(item) else False
     except ValueError:  # the runner reports a bad marker
         return False
-    return item.config.stash[_BY_DEFAULT] if choice is None else choice
+    return item.config.stash[BY_DEFAULT] if choice is None else bool(choice)
 
 
 def _judge(item: pytest.Item, by_rank: dict[int, Any]) -> Report:
-    from pytest_hpcinvariants.plugins.sanitizer.judge import judge
+    from pytest_hpcinvariants.plugins.mpi import marker
+    from pytest_hpcinvariants.sanitizer.judging import Ending, judge
 
-    return judge(item, by_rank)
+    endings = {rank: Ending.from_text(data["ending"]) for rank, data in by_rank.items()}
+    findings, notes = judge(endings)
+    if marker.spec_of(item).sanitize and all(data["saw_nothing"] for data in by_rank.values()):
+        notes.append("the sanitizer saw no mpi4py call")
+    for note in notes:
+        checks_for(item).note(note)
+    return Report(findings)

@@ -3,39 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Generator, Iterator
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import pytest
 from mpi4py import MPI
 
-from pytest_hpcinvariants.findings import finding_to_json, is_ignored
 from pytest_hpcinvariants.plugins.checks import checks_for
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.plugins.ranks import LEFT_COLLECTIVE, LEFT_TRAFFIC
-from pytest_hpcinvariants.sanitizer import listening as interception
+from pytest_hpcinvariants.sanitizer import listening
 from pytest_hpcinvariants.sanitizer.end_of_test import announce_failure, end
 from pytest_hpcinvariants.sanitizer.session import Session
 
 _NAME = "hpcinvariants-sanitizer"
-_MAX_LEFTOVERS = 200
 
 
 @contextlib.contextmanager
 def sanitizing(item: pytest.Item, fixtures: dict[object, object]) -> Iterator[None]:
     plugins = item.config.pluginmanager
     if not plugins.has_plugin(_NAME):
-        plugins.register(_Run(fixtures), _NAME)
+        plugins.register(_SanitizedRun(fixtures), _NAME)
     run: Any = plugins.get_plugin(_NAME)
     run.is_wanted = True
     try:
         yield
     finally:
-        interception.stop()
+        listening.stop()
         run.is_wanted, run.session = False, None
 
 
-class _Run:
+class _SanitizedRun:
     """Registered at the first sanitized test, so that a run with none has none of these hooks."""
 
     def __init__(self, fixtures: dict[object, object]) -> None:
@@ -49,6 +51,8 @@ class _Run:
         self._has_run = False
         if self.is_wanted and MPI.Is_initialized():
             self._start(item)
+        elif not self.is_wanted:
+            listening.lose_track()
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -58,11 +62,11 @@ class _Run:
         session = self.session
         if session is None or request.scope == "function":
             return (yield)
-        before, session.owner = session.owner, fixturedef
+        before, session.progress.fixture = session.progress.fixture, fixturedef
         try:
             return (yield)
         finally:
-            session.owner = before
+            session.progress.fixture = before
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -106,22 +110,37 @@ class _Run:
 
     def _start(self, item: pytest.Item) -> None:
         try:
-            self.session = interception.start()
-        except interception.InterceptionError as error:
+            self.session = listening.start()
+        except listening.InterceptionError as error:
             misuse(item, str(error))
 
     def _end(self, item: pytest.Item, session: Session) -> None:
-        ending = end(session, [*self._fixtures, *self._fixtures.values()])
-        interception.stop()
+        fixtures = [*self._fixtures, *self._fixtures.values()]
+        ending = end(session, fixtures, functools.partial(_is_test_code, item))
+        listening.stop()
         checks = checks_for(item)
-        if session.calls_made:
-            checks.count("MPI calls checked", session.calls_made)
-        leftovers = [each for each in ending.leftovers if not is_ignored(each.rule)]
+        if ending.calls_made:
+            checks.count("MPI calls checked", ending.calls_made)
         item.config.stash[LEFT_TRAFFIC] = ending.is_dirty
         item.config.stash[LEFT_COLLECTIVE] = ending.has_half_a_collective
-        data = {
-            "saw_nothing": self._has_run and not session.calls_made,
-            "findings": [finding_to_json(finding) for finding in ending.findings],
-            "leftovers": sorted(leftovers, key=lambda e: e.rule == "handle-leak")[:_MAX_LEFTOVERS],
-        }
-        checks.across_ranks("sanitizer", data)
+        saw_nothing = self._has_run and not ending.calls_made
+        checks.across_ranks("sanitizer", {"saw_nothing": saw_nothing, "ending": ending.to_text()})
+
+
+def _is_test_code(item: pytest.Item, code: CodeType) -> bool:
+    """Whether this is the test, one of its fixtures, a function inside those, or a conftest's.
+
+    A solver that stands in the test's own file is code under test like any other.
+    """
+    if Path(code.co_filename).name == "conftest.py":
+        return True
+    test = getattr(inspect.unwrap(getattr(item, "function", _is_test_code)), "__code__", code)
+    if code.co_filename not in (test.co_filename, str(item.path)):
+        return False
+    is_named = code.co_name in getattr(item, "fixturenames", ()) or "raises" in code.co_names
+    return is_named or code.co_name.startswith(("setUp", "tearDown")) or _encloses(test, code)
+
+
+def _encloses(outer: CodeType, code: CodeType) -> bool:
+    inner = (each for each in outer.co_consts if isinstance(each, CodeType))
+    return outer is code or any(_encloses(each, code) for each in inner)

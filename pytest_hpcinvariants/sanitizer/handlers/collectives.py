@@ -3,209 +3,104 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.handlers.completion import make_persistent
-from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
-from pytest_hpcinvariants.sanitizer.peers.comparisons import Meeting
+from pytest_hpcinvariants import calls
+from pytest_hpcinvariants.findings import is_ignored
+from pytest_hpcinvariants.sanitizer.handlers.blocking import compare, next_token, pass_on
+from pytest_hpcinvariants.sanitizer.handlers.parts import Described, describe
+from pytest_hpcinvariants.sanitizer.handlers.requests import make_persistent
 from pytest_hpcinvariants.sanitizer.session import Session
-from pytest_hpcinvariants.sanitizer.state import regions
-from pytest_hpcinvariants.sanitizer.state.communicators import Communicator
+from pytest_hpcinvariants.sanitizer.state.communicators import Communicator, communicator
 from pytest_hpcinvariants.sanitizer.state.operations import Operation
-from pytest_hpcinvariants.sanitizer.state.records import Call, Collective, Payload
-from pytest_hpcinvariants.sanitizer.state.regions import Region, mixed, payload_of, simple, vector
-
-TABLE = Table()
+from pytest_hpcinvariants.sanitizer.state.records import Caller, Need
+from pytest_hpcinvariants.sanitizer.state.watches import MAX_COPY_BYTES, Diverted, Incoming
 
 
-class _Side(NamedTuple):
-    """How one buffer argument is read, and on which ranks it matters."""
-
-    read: Callable[[Any, bool, int], Region | None] = simple
-    has_block_for_each: bool = False
-    at: Literal["all", "root", "others"] = "all"
-
-
-class _Shape(NamedTuple):
-    parameters: str
-    send: _Side | None = None
-    receive: _Side | None = None
-
-
-_ONE, _EACH, _V, _W = _Side(), _Side(simple, True), _Side(vector, True), _Side(mixed, True)
-_SHAPES = {
-    "Barrier": _Shape(""),
-    "Bcast": _Shape("buf root", _Side(at="root"), _Side(at="others")),
-    "Gather": _Shape("sendbuf recvbuf root", _ONE, _Side(simple, True, "root")),
-    "Gatherv": _Shape("sendbuf recvbuf root", _ONE, _Side(vector, True, "root")),
-    "Scatter": _Shape("sendbuf recvbuf root", _Side(simple, True, "root"), _ONE),
-    "Scatterv": _Shape("sendbuf recvbuf root", _Side(vector, True, "root"), _ONE),
-    "Allgather": _Shape("sendbuf recvbuf", _ONE, _EACH),
-    "Allgatherv": _Shape("sendbuf recvbuf", _ONE, _V),
-    "Alltoall": _Shape("sendbuf recvbuf", _EACH, _EACH),
-    "Alltoallv": _Shape("sendbuf recvbuf", _V, _V),
-    "Alltoallw": _Shape("sendbuf recvbuf", _W, _W),
-    "Reduce": _Shape("sendbuf recvbuf op root", _ONE, _Side(at="root")),
-    "Allreduce": _Shape("sendbuf recvbuf op", _ONE, _ONE),
-    "Scan": _Shape("sendbuf recvbuf op", _ONE, _ONE),
-    "Exscan": _Shape("sendbuf recvbuf op", _ONE, _ONE),
-    "Reduce_scatter_block": _Shape("sendbuf recvbuf op", _EACH, _ONE),
-    "Reduce_scatter": _Shape("sendbuf recvbuf recvcounts op", _ONE, _ONE),
-}
-_SHAPES |= {
-    f"Neighbor_{name.lower()}": s
-    for name, s in _SHAPES.items()
-    if name.startswith(("Allg", "Allt"))
-}
-_OF_OBJECTS = {
-    "barrier": "",
-    "bcast": "obj root",
-    "gather": "sendobj root",
-    "scatter": "sendobj root",
-    "allgather": "sendobj",
-    "alltoall": "sendobj",
-    "reduce": "sendobj op root",
-    "allreduce": "sendobj op",
-    "scan": "sendobj op",
-    "exscan": "sendobj op",
-    "neighbor_allgather": "sendobj",
-    "neighbor_alltoall": "sendobj",
-}
-_OPS = "SUM PROD MAX MIN MAXLOC MINLOC LAND LOR LXOR BAND BOR BXOR REPLACE NO_OP"
-_OP_NAMES = {getattr(MPI, name).handle: f"MPI.{name}" for name in _OPS.split()}
-
-
-def _collective(
-    family: str,
-    shape: _Shape,
-    form: str,
-    session: Session,
-    call: Call,
-    real: Real,
-    comm: MPI.Comm,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    known, names = session.comm(comm), shape.parameters.split()
-    given = dict(zip(names, args, strict=False)) | kwargs
-    root = given.get("root", 0) if "root" in names else None
-    if known is None or not (root is None or hasattr(root, "__index__")):
-        return real(comm, *args, **kwargs)
-    root = None if root is None else operator.index(root)
-    op = _op_name(given.get("op", MPI.SUM)) if "op" in names else None
-    in_place = any(given.get("sendbuf", 0) is each for each in (None, MPI.IN_PLACE))
-    in_place &= not family.startswith("Scatter")  # there, None is just a rank that is not the root
-    send, receive = _buffers(family, shape, comm, known, given, root, in_place)
-    used = [region for region in (send, receive) if region is not None]
-    sent, received = _payloads(family, known, given, send, receive, in_place)
-    name = "Barrier" if call.method == "barrier" else call.method
-    part = Collective(call, name, root, op, sent, received)
-    session.admit(call, used, starts_now=form != "persistent")
-    meeting = session.meet(known, part, blocks=form == "blocking")
-    if form == "blocking":
-        return real(comm, *args, **kwargs)
-    # Only where every byte of the result is sure to be written.
-    poison = not in_place and not family.startswith(("Neighbor", "Exscan"))
-
-    def start(
-        session: Session,
-        call: Call,
-        launch: Callable[[], MPI.Request],
-        meeting: Meeting | None = None,
-    ) -> MPI.Request | None:
-        operation = Operation(call, used)
-        operation.meeting = meeting
-        with session.lock:
-            session.watch(operation, poison)
-            if operation.incoming is not None:
-                operation.incoming.is_written_once = False
-            session.start(operation, launch)
-        return operation.request
-
+def collective(session: Session, call: Caller, event: calls.CollectiveCall) -> Any:
+    comm, form, tracker = communicator(event.comm), event.method.form, session.tracker
+    if comm is None or not ("root" not in event.method.fields or hasattr(event.root, "__index__")):
+        return pass_on(session, event)
+    described = describe(event, comm)
+    part, regions = described.part, described.regions
+    tracker.admit(call, regions, starts_now=form != "persistent")
     if form == "persistent":
-        return make_persistent(session, call, used, lambda: real(comm, *args, **kwargs), start)
-    return start(session, call, lambda: real(comm, *args, **kwargs), meeting)
+        compare(session, call, comm, part, blocks=False)
+        key = comm.next_origin()
+        start = functools.partial(_start_persistent, described, comm, key)
+        return make_persistent(session, call, regions, event, start)
+    begun, token = 0, None
+    if session.history.is_on:
+        begun, token = tracker.note_reads(call, regions), next_token(session, comm)
+        if part.destinations:
+            session.history.release(token)
+    comparison = compare(session, call, comm, part, blocks=form == "blocking")
+    if form == "nonblocking":
+        operation = Operation(call, regions)
+        operation.comparison, operation.begun = comparison, begun
+        operation.is_collective, operation.token = True, token if part.sources else None
+        tracker.watch(operation, poison=False)
+        changed = _divert_result(session, operation, event, described)
+        tracker.start(operation, lambda: event.proceed(**changed))
+        return operation.request
+    result = session.proceed(event)
+    if token and part.sources:
+        session.history.acquire(token)
+    if begun:
+        tracker.note_writes(call, regions, begun)
+    return result
 
 
-def _buffers(
-    family: str,
-    shape: _Shape,
-    comm: Any,
-    known: Communicator,
-    given: dict[str, Any],
-    root: int | None,
-    in_place: bool,
-) -> tuple[Region | None, Region | None]:
-    send, receive = shape.send, shape.receive
-    if send is None or receive is None:
-        return None, None
-    sources = destinations = known.size
-    if family.startswith("Neighbor"):
-        edges = comm.inoutedges
-        if MPI.PROC_NULL in edges[0] + edges[1] and family.endswith(("v", "w")):
-            return None, None  # the blocks of missing neighbours may hold anything
-        sources, destinations = map(len, edges)
-    if in_place and family == "Reduce_scatter_block":
-        receive = _EACH
-
-    def read(side: _Side, name: str, writes: bool, blocks: int) -> Region | None:
-        if side.at != "all" and (side.at == "root") != (known.rank == root):
-            return None
-        spec = given.get(name, given.get("buf"))
-        return side.read(spec, writes, blocks if side.has_block_for_each else 1)
-
-    return read(send, "sendbuf", False, destinations), read(receive, "recvbuf", True, sources)
+def _divert_result(
+    session: Session, operation: Operation, event: calls.CollectiveCall, described: Described
+) -> dict[str, Any]:
+    """Let MPI work in a copy of the result buffer. Gives the arguments that change for that."""
+    region, spec = described.result, event.recvbuf
+    if region is None or is_ignored("buffer-in-flight") or not session.tracker.may_alter(region):
+        return {}
+    is_own = region.base <= region.low and region.high <= region.base + region.view.nbytes
+    is_simple = isinstance(region.array, np.ndarray) and region.view.nbytes <= MAX_COPY_BYTES
+    if event.compiled or not (is_own and is_simple) or None in described.part.sources:
+        _poison(operation, described)
+        return {}
+    array = region.array.copy(order="K")
+    spec = [array, *spec[1:]] if isinstance(spec, list | tuple) else array
+    copy = described.read_result(spec)
+    assert copy is not None
+    operation.incoming = Diverted(region, copy, described.fills_result)
+    return {"sendbuf" if event.method.family == "Bcast" else "recvbuf": spec}
 
 
-def _payloads(
-    family: str,
-    known: Communicator,
-    given: dict[str, Any],
-    send: Region | None,
-    receive: Region | None,
-    in_place: bool,
-) -> tuple[Payload | None, Payload | None]:
-    """What this rank sends to each of the others, and expects from each."""
-    if family.startswith("Neighbor"):
-        return None, None
-    sent, received = payload_of(send), payload_of(receive)
-    if in_place and received is not None:
-        sent = received
-        if "gather" in family.lower():
-            sent = received._replace(count_=received.items(known.rank))
-    if family == "Reduce_scatter" and sent is not None:
-        sent = received = sent._replace(matrix=None)
-        try:
-            counts = regions.integers(given.get("recvcounts"), known.size)
-        except regions.UNREADABLE:
-            return sent, received
-        return sent._replace(count_=counts), sent._replace(count_=counts[known.rank])
-    return sent, received
+def _poison(operation: Operation, described: Described) -> None:
+    if described.result is not None and described.fills_result:
+        operation.incoming = Incoming(described.result)
+        operation.incoming.is_written_once = False
 
 
-def _op_name(op: object) -> str:
-    return _OP_NAMES.get(op.handle if isinstance(op, MPI.Op) else None, "a function of your own")
+def _start_persistent(
+    described: Described,
+    comm: Communicator,
+    key: int,
+    session: Session,
+    call: Caller,
+    request: MPI.Prequest,
+) -> None:
+    """Ranks may start these in any order, so each has a key and a count of its own."""
+    operation, entered = Operation(call, described.regions), session.comparisons.entered
+    entered[key] += 1
+    operation.is_collective = True
+    operation.start_need = Need("start", call, comm.name, (key, None, entered[key]), comm.members)
+    operation.begun = session.tracker.note_reads(call, described.regions)
+    operation.token = ("collective", key, entered[key])
+    session.history.release(operation.token)
+    session.tracker.watch(operation, poison=False)
+    result = described.result
+    if result and session.tracker.may_alter(result) and not is_ignored("buffer-in-flight"):
+        _poison(operation, described)
+    session.tracker.start(operation, lambda: request.Start() or request)  # type: ignore[func-returns-value]
 
 
-def _register() -> None:
-    for cls in (MPI.Comm, MPI.Intracomm, MPI.Topocomm):
-        for family, shape in _SHAPES.items():
-            forms = {
-                "blocking": family,
-                "nonblocking": f"I{family.lower()}",
-                "persistent": f"{family}_init",
-            }
-            for form, name in forms.items():
-                TABLE.handles(cls, name)(functools.partial(_collective, family, shape, form))
-        for name, parameters in _OF_OBJECTS.items():
-            TABLE.handles(cls, name)(
-                functools.partial(_collective, name, _Shape(parameters), "blocking")
-            )
-
-
-_register()
+HANDLERS: dict[Any, Any] = {calls.CollectiveCall: collective}

@@ -2,82 +2,136 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
-from pytest_hpcinvariants.sanitizer.peers.matching import is_waiting
+from pytest_hpcinvariants import calls
+from pytest_hpcinvariants.findings import is_ignored
+from pytest_hpcinvariants.sanitizer.handlers.blocking import compare, make_together, rendezvous
 from pytest_hpcinvariants.sanitizer.session import Session
-from pytest_hpcinvariants.sanitizer.state.communicators import UNKNOWN_ORIGIN, adopt
-from pytest_hpcinvariants.sanitizer.state.operations import Operation
-from pytest_hpcinvariants.sanitizer.state.records import Call, Collective
-
-TABLE = Table()
-
-
-@TABLE.handles(MPI.Comm, "Dup", "Clone", "Dup_with_info", "Create", "Split", "Split_type")
-@TABLE.handles(
-    MPI.Intracomm, "Create_cart", "Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent"
+from pytest_hpcinvariants.sanitizer.state.communicators import (
+    UNKNOWN_ORIGIN,
+    Communicator,
+    adopt,
+    communicator,
+    world_ranks,
 )
-@TABLE.handles(MPI.Cartcomm, "Sub")
-def derive(
-    session: Session, call: Call, real: Real, comm: MPI.Comm, /, *args: Any, **kwargs: Any
-) -> Any:
-    parent, origin = session.comm(comm), UNKNOWN_ORIGIN
-    if parent is not None:
-        name = "Dup" if call.method in ("Clone", "Dup_with_info") else call.method
-        session.meet(parent, Collective(call, name), blocks=True)
-        origin = parent.next_origin()
-    return _made(session, call, real(comm, *args, **kwargs), origin)
+from pytest_hpcinvariants.sanitizer.state.history import EVERYTHING
+from pytest_hpcinvariants.sanitizer.state.operations import Operation
+from pytest_hpcinvariants.sanitizer.state.records import Caller, Part
 
 
-@TABLE.handles(MPI.Intracomm, "Create_group", "Create_from_group", "Create_intercomm")
-@TABLE.handles(MPI.Intercomm, "Merge", "Create_from_groups")
-def create(session: Session, call: Call, real: Real, /, *args: Any, **kwargs: Any) -> Any:
-    """These are not collective over one intracommunicator."""
-    return _made(session, call, real(*args, **kwargs), UNKNOWN_ORIGIN)
+def make(session: Session, call: Caller, event: calls.NewCommCall) -> Any:
+    parent, family = communicator(event.comm), event.method.family
+    if parent is not None and event.method.form == "nonblocking":
+        return _start_dup(session, call, event, parent)
+    if parent is None or family == "Create_group":  # not collective over one communicator
+        if parent is not None:
+            _meet_group(session, call, event, parent)
+        comm = session.proceed(event)
+        session.history.acquire(EVERYTHING)
+        return comm if isinstance(comm, tuple) else _made(session, call, comm, UNKNOWN_ORIGIN)
+    if family == "Create_intercomm":
+        _meet_other_group(session, call, event, parent)
+        return _made(session, call, session.proceed(event), UNKNOWN_ORIGIN)
+    comm = make_together(session, call, parent, _part(call, event, parent), event)
+    return _made(session, call, comm, parent.next_origin())
 
 
-@TABLE.handles(MPI.Comm, "Idup", "Idup_with_info")
-def start_dup(
-    session: Session, call: Call, real: Real, comm: MPI.Comm, /, *args: Any, **kwargs: Any
-) -> Any:
-    parent = session.comm(comm)
-    if parent is None:
-        return real(comm, *args, **kwargs)
+def free(session: Session, call: Caller, event: Any) -> None:
+    """Collective in name only: libraries do not synchronize, and programs rely on that."""
+    known = communicator(event.comm)
+    if known is not None:
+        session.matcher.before_free(known)
+    session.handles.remove(event.comm)
+    session.proceed(event)
+    if known is not None:
+        known.mark_freed()  # MPI may put off its own callback
+
+
+def _part(call: Caller, event: Any, parent: Communicator) -> Part:
+    """The arguments on which the standard wants the ranks to agree."""
+    name = "Dup" if call.method in ("Clone", "Dup_with_info") else call.method
+    try:
+        match name:
+            case "Create_cart":
+                dims, periods = _integers(event.dims), event.periods
+                periods = periods if isinstance(periods, Iterable) else [periods] * len(dims)
+                shape = ("dims", dims), ("periods", tuple(map(bool, periods)))
+                return Part(name, (*shape, ("reorder", bool(event.reorder))))
+            case "Create_graph":
+                graph = ("index", _integers(event.index)), ("edges", _integers(event.edges))
+                return Part(name, (*graph, ("reorder", bool(event.reorder))))
+            case "Create_dist_graph_adjacent":
+                return Part(
+                    name,
+                    destinations=tuple(parent.peers[rank] for rank in event.destinations or ()),
+                    sources=tuple(parent.peers[rank] for rank in event.sources or ()),
+                )
+            case "Sub":
+                return Part(name, (("remain_dims", tuple(map(bool, event.remain_dims))),))
+            case "Merge":
+                return Part(name, (("high", bool(event.high)),), parent.local)
+            case "Create":
+                group = world_ranks(event.group)
+                is_mine = call.rank in group and set(group) <= set(parent.local)
+                return Part(name, (("group", group),), group if is_mine else (call.rank,))
+    except (TypeError, ValueError, IndexError):  # mpi4py will say what is wrong
+        pass
+    return Part(name)
+
+
+def _integers(values: Any) -> tuple[int, ...]:
+    return tuple(map(operator.index, values))
+
+
+def _meet_group(session: Session, call: Caller, event: Any, parent: Communicator) -> None:
+    group = world_ranks(event.group)
+    if call.rank in group and isinstance(event.tag, int) and event.tag >= 0:
+        key = hash((parent.key, group, event.tag))
+        rendezvous(session, call, key, group, f"{parent.name}, with this group and tag {event.tag}")
+
+
+def _meet_other_group(session: Session, call: Caller, event: Any, local: Communicator) -> None:
+    """The leaders meet on their own, while the rest of each group waits for its leader."""
+    leader = event.local_leader
+    part = Part(call.method, (("local_leader", str(leader)),))
+    compare(session, call, local, part)
+    bridge = communicator(event.peer_comm) if leader == local.rank else None
+    envelope = bridge and bridge.envelope(event.remote_leader, event.tag, wildcards=False)
+    if bridge and envelope and envelope[1] is not None:
+        leaders = tuple(sorted({call.rank, envelope[1]}))
+        key = hash((bridge.key, leaders, envelope[2]))
+        rendezvous(session, call, key, leaders, f"{bridge.name}, with tag {event.tag}")
+    compare(session, call, local, part)
+
+
+def _start_dup(session: Session, call: Caller, event: calls.Call, parent: Communicator) -> Any:
     operation, origin = Operation(call), parent.next_origin()
-    operation.meeting = session.meet(parent, Collective(call, "Idup"), blocks=False)
-    child, request = real(comm, *args, **kwargs)
-    operation.on_completion = lambda: _made(session, call, child, origin)
-    with session.lock:
-        session.start(operation, lambda: request)
+    operation.is_collective = True
+    operation.comparison = compare(session, call, parent, Part("Idup"), blocks=False)
+    child, request = event.proceed()
+    operation.on_completion = lambda: _made(session, call, child, origin, may_block=False)
+    session.tracker.start(operation, lambda: request)
     return child, request
 
 
-@TABLE.handles(MPI.Comm, "Free", "Disconnect")
-def free(session: Session, call: Call, real: Real, comm: MPI.Comm) -> None:
-    """Collective in name only: libraries do not synchronize, and programs rely on that."""
-    known, handle = session.comm(comm), comm.handle
-    with session.lock:
-        if known is not None:
-            session.channel.drain()
-            session.taken.update(
-                (note.call.rank, note.serial)
-                for note in session.matcher.unpaired()
-                if note.key == known.key and not is_waiting(note, known)
-            )
-    real(comm)
-    with session.lock:
-        session.made.pop((MPI.Comm, handle), None)
-        if known is not None:
-            known.mark_freed()  # MPI may put off its own callback
-            session.freed_keys.add(known.key)
-
-
-def _made(session: Session, call: Call, comm: MPI.Comm, origin: int) -> MPI.Comm:
+def _made(
+    session: Session, call: Caller, comm: MPI.Comm, origin: int, may_block: bool = True
+) -> MPI.Comm:
     if comm:
-        with session.lock:
-            session.made[MPI.Comm, comm.handle] = (comm, call, session.owner)
-            adopt(comm, origin, f"the communicator from {call.method} at {call.location}")
+        session.handles.add(comm, call, session.progress.fixture)
+        known = adopt(comm, origin, f"the communicator from {call.method} at {call.location}")
+        if known and known.is_inter and may_block and not is_ignored("collective-mismatch"):
+            known.whole = session.waiting.unlocked(MPI.Intercomm(comm).Merge)
     return comm
+
+
+HANDLERS: dict[Any, Any] = {
+    calls.NewCommCall: make,
+    calls.method(MPI.Comm, "Free"): free,
+    calls.method(MPI.Comm, "Disconnect"): free,
+}

@@ -1,332 +1,233 @@
-"""The `Wait` and `Test` families, and the rest of a request's life."""
+"""The `Wait`, `Test` and `Get_status` families. A wait is its test, repeated."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
-from pytest_hpcinvariants.sanitizer.peers.channel import keep_until_done
+from pytest_hpcinvariants import calls
+from pytest_hpcinvariants.sanitizer.handlers.blocking import settle
+from pytest_hpcinvariants.sanitizer.handlers.requests import plans
+from pytest_hpcinvariants.sanitizer.rules import requests as rules
 from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state import loops
+from pytest_hpcinvariants.sanitizer.state.history import EVERYTHING
 from pytest_hpcinvariants.sanitizer.state.operations import Operation
 from pytest_hpcinvariants.sanitizer.state.raw import overwrite
-from pytest_hpcinvariants.sanitizer.state.records import Call, Need
-from pytest_hpcinvariants.sanitizer.state.regions import Region
+from pytest_hpcinvariants.sanitizer.state.records import Caller, Need
 
-TABLE = Table()
-
-Starter = Callable[[Session, Call, Callable[[], MPI.Request]], object]
-
-
-class _Plan(NamedTuple):
-    request: weakref.ref[MPI.Request]
-    call: Call
-    regions: Sequence[Region]
-    start: Starter
+_TESTS = {
+    (is_pickled, which): calls.method(MPI.Request, ("test" if is_pickled else "Test") + which).real
+    for is_pickled in (False, True)
+    for which in ("", "any", "some", "all")
+}
 
 
-# By the id of a persistent request. A fixture may make it in one test for use in the next.
-_plans: dict[int, _Plan] = {}
-
-
-def wait_for_own(
-    session: Session, call: Call, operations: Sequence[Operation], status: MPI.Status | None = None
-) -> None:
-    """The waiting part of a blocking call. `status` is for its receive."""
-    pending = list(operations)
-    status = MPI.Status() if status is None else status
-
-    def poll() -> bool:
-        while pending:
-            operation = pending[-1]
-            assert operation.request is not None
-            try:
-                if not operation.request.Test(status if operation.receive else None):
-                    return False
-            except MPI.Exception:
-                _settle(session, call, pending.pop(), status, failed=True)
-                raise
-            _settle(session, call, pending.pop(), status)
-        return True
-
-    try:
-        session.waiting.until(call, poll, lambda: map(Operation.need, pending), True, operations)
-    except BaseException:
-        abandon(session, pending)
-        raise
-
-
-def abandon(session: Session, operations: Iterable[Operation]) -> None:
-    """Clear away our own requests when their blocking call raises."""
-    with session.lock:
-        for operation in operations:
-            request = operation.request
-            assert request is not None
-            if operation.receive is not None:
-                request.Cancel()
-            operation.is_held = False
-            session.forget(operation)
-            keep_until_done(request)
-
-
-@TABLE.handles(MPI.Request, "Wait", "wait", "Test", "test", "Get_status", "get_status")
-def complete_one(
-    session: Session, call: Call, real: Real, request: MPI.Request, status: MPI.Status | None = None
-) -> Any:
-    return _Completion(session, call, "", [request]).run(real, (request,), status)
-
-
-@TABLE.handles(
-    MPI.Request, "Waitany", "waitany", "Testany", "testany", "Get_status_any", "get_status_any"
-)
-def complete_any(
-    session: Session,
-    call: Call,
-    real: Real,
-    cls: type,
-    requests: Any,
-    status: MPI.Status | None = None,
-) -> Any:
-    return _Completion(session, call, "any", requests).run(real, (cls, requests), status)
-
-
-@TABLE.handles(
-    MPI.Request,
-    *(
-        f"{verb}{kind}"
-        for verb in ("Wait", "wait", "Test", "test", "Get_status_", "get_status_")
-        for kind in ("all", "some")
-    ),
-)
-def complete_many(
-    session: Session, call: Call, real: Real, cls: type, requests: Any, statuses: Any = None
-) -> Any:
-    kind = "all" if call.method.endswith("all") else "some"
+def complete(session: Session, call: Caller, event: calls.CompletionCall) -> Any:
+    which, theirs = event.which, event.status
+    requests = event.requests if hasattr(event.requests, "__len__") else ()
+    completion = _Completion(session, call, event, which, requests)
+    if plans and which in ("", "all"):
+        _warn_of_unstarted(session, call, requests)
+    if not completion.known:
+        return completion.run_unknown()
+    if which in ("", "any"):
+        return completion.run(MPI.Status() if theirs is None else theirs)
     # The caller's list may be too short for us, or hold one object several times.
-    own: list[MPI.Status] = []
+    ours: list[MPI.Status] = []
     try:
-        return _Completion(session, call, kind, requests).run(real, (cls, requests), own)
+        return completion.run(ours)
     finally:
-        if statuses is not None:
-            for theirs, ours in zip(statuses, own, strict=False):
-                overwrite(theirs, ours)
-            if isinstance(statuses, list):
-                statuses += own[len(statuses) :]
+        if theirs is not None:
+            for status, own in zip(theirs, ours, strict=False):
+                overwrite(status, own)
+            if isinstance(theirs, list):
+                theirs += ours[len(theirs) :]
+
+
+def _warn_of_unstarted(session: Session, call: Caller, requests: Sequence[MPI.Request]) -> None:
+    for request in requests:
+        plan = plans.get(id(request))
+        # One that an earlier test made may have been started out of sight.
+        if plan and not plan.was_started and session.handles.find(request):
+            session.findings.add(rules.never_started(call, plan.call))
 
 
 class _Completion:
-    """One call of those families. A wait is its test, repeated until something is complete."""
+    """One call, for one request or for any, some or all of several."""
 
-    def __init__(self, session: Session, call: Call, kind: str, requests: Any) -> None:
-        self._session, self._call, self._kind = session, call, kind
-        self._requests = requests if hasattr(requests, "__len__") else ()
-        with session.lock:
-            self._operations = [session.in_flight.find(each) for each in self._requests]
-        self._known = [each for each in self._operations if each is not None]
-        self._meetings = [each.meeting.request for each in self._known if each.meeting]
-        self._frees = not call.method.lower().startswith("get_status")
+    def __init__(
+        self,
+        session: Session,
+        call: Caller,
+        event: calls.CompletionCall,
+        which: str,
+        requests: Sequence[MPI.Request],
+    ) -> None:
+        self._session, self._call, self._event = session, call, event
+        self._which, self._requests = which, requests
+        self._operations = list(map(session.in_flight.find, requests))
+        self.known = [each for each in self._operations if each is not None]
         self._result: Any = None
 
-    def run(self, real: Real, arguments: tuple[Any, ...], status: Any) -> Any:
-        session, method, kind = self._session, self._call.method, self._kind
-        if not self._known:
-            return real(*arguments, status)
-        status = MPI.Status() if status is None else status
-        is_wait, needs_all = method.lower().startswith("wait"), kind in ("", "all")
-        with session.lock:
-            for operation in self._known:
-                if operation.incoming is not None and not operation.was_waited_for:
-                    operation.incoming.look()
-                operation.was_waited_for = True
-                # A program that polls, or takes what comes first, must see what it always saw.
-                if operation.is_held and not (is_wait and needs_all) and not operation.is_ready():
-                    operation.let_go()
-            if not is_wait:
-                session.judge_meetings()
-                self._test(real, arguments, status)
-                return self._result
-        if kind == "all" and not all(map(_is_plain, self._requests, self._operations)):
-            return self._wait_one_by_one(status)
-        test = getattr(MPI.Request, ("test" if method.islower() else "Test") + kind)
-        self._until(
-            lambda: (
-                not (needs_all and self._is_in_meeting())
-                and self._test(test, arguments[-1:], status)
-            )
-        )
-        return self._as_wait(self._result)
+    def run_unknown(self) -> Any:
+        """None of the requests is active, or none was started in our sight."""
+        session = self._session
+        if not self._needs():
+            return self._event.proceed()
+        session.polling.end()
+        result = session.proceed(self._event)
+        session.history.acquire(EVERYTHING)
+        return result
 
-    def _wait_one_by_one(self, statuses: list[MPI.Status]) -> Any:
-        is_pickled = self._call.method.islower()
-        test = MPI.Request.test if is_pickled else MPI.Request.Test
-        parts = [_Completion(self._session, self._call, "", [each]) for each in self._requests]
+    def run(self, status: Any) -> Any:
+        session, method = self._session, self._event.method
+        is_wait = method.family == "Wait"
+        blocks = self._keep_held_sends(is_wait)
+        if not (is_wait or blocks):
+            session.comparisons.advance_all()
+            if self._test(lambda: self._event.proceed(status=status), status):
+                session.polling.end()
+            else:
+                session.polling.found_nothing(self._call, tuple(self.known), self._needs)
+            return self._result
+        session.polling.end()
+        if self._which == "all" and not all(map(_is_plain, self._requests, self._operations)):
+            results = self._wait_one_by_one(status)
+            self._result = (True, results) if method.is_pickled else True
+        else:
+            test, args = _TESTS[method.is_pickled, self._which], self._event.args[:-1]
+            self._until(
+                lambda: self._is_compared() and self._test(lambda: test(*args, status), status)
+            )
+        return self._as_wait() if is_wait else self._result
+
+    def _keep_held_sends(self, is_wait: bool) -> bool:
+        """A program that polls, or takes what comes first, must see what it always saw.
+
+        So held sends are let go, unless the program can do nothing until they are complete.
+        """
+        held = []
+        for operation in self.known:
+            if operation.incoming is not None and not operation.was_waited_for:
+                operation.incoming.look()
+            operation.was_waited_for = True
+            if operation.is_held:
+                held.append(operation)
+        if not held:
+            return False
+        if is_wait and (self._which in ("", "all") or len(held) == sum(map(bool, self._requests))):
+            return True
+        if self._call.compiled is None and loops.is_bare_spin(self._call.file, self._call.line):
+            return True
+        for operation in held:
+            if not operation.is_ready():
+                operation.let_go()
+        return False
+
+    def _wait_one_by_one(self, statuses: list[MPI.Status]) -> list[Any]:
+        is_pickled = self._event.method.is_pickled
+        test = _TESTS[is_pickled, ""]
+        parts = [
+            _Completion(self._session, self._call, self._event, "", [each])
+            for each in self._requests
+        ]
         statuses += [MPI.Status() for _ in parts]
         pending = list(zip(parts, statuses, strict=True))
 
+        def is_complete(part: _Completion, status: MPI.Status) -> bool:
+            return part._is_compared() and part._test(lambda: test(*part._requests, status), status)
+
         def all_are_complete() -> bool:
-            pending[:] = [
-                (part, status)
-                for part, status in pending
-                if part._is_in_meeting() or not part._test(test, tuple(part._requests), status)
-            ]
+            pending[:] = [each for each in pending if not is_complete(*each)]
             return not pending
 
         self._until(all_are_complete)
-        return [part._result[1] for part in parts] if is_pickled else True
+        return [part._result[1] for part in parts] if is_pickled else []
 
     def _until(self, is_over: Callable[[], bool]) -> None:
         session = self._session
 
         def poll() -> bool:
-            if session.meetings.open:
-                session.judge_meetings()
-                if session.findings:
-                    session.raise_findings()
+            if session.comparisons.open:
+                session.comparisons.advance_all()
+                session.findings.raise_errors()
             return is_over()
 
-        session.waiting.until(self._call, poll, self._needs, self._kind in ("", "all"), self._known)
+        session.waiting.until(self._call, poll, self._needs, self._which in ("", "all"), self.known)
 
-    def _is_in_meeting(self) -> bool:
-        """Whether the ranks have yet to compare one of these collectives."""
-        return any(self._meetings) and not self._session.is_closed
+    def _is_compared(self) -> bool:
+        """Whether the ranks have compared the collectives that this call must wait for."""
+        session = self._session
+        if (
+            not session.comparisons.open
+            or self._which in ("any", "some")
+            or session.progress.is_over
+        ):
+            return True
+        return all(each.comparison.is_settled for each in self.known if each.comparison)
 
-    def _needs(self) -> Iterable[Need | None]:
-        pairs = zip(self._requests, self._operations, strict=False)
-        # One that was made in our sight and has no operation is a persistent request at rest.
+    def _needs(self) -> list[Need | None]:
+        # One that has a plan and no operation is a persistent request at rest.
         return [
-            each.need() if each else None
-            for request, each in pairs
-            if request and (each or (MPI.Request, request.handle) not in self._session.made)
+            operation.need() if operation else None
+            for request, operation in zip(self._requests, self._operations, strict=False)
+            if request
+            and (operation in self._session.in_flight.operations or id(request) not in plans)
         ]
 
-    def _test(self, test: Real, arguments: tuple[Any, ...], status: Any) -> bool:
+    def _test(self, test: Callable[[], Any], status: Any) -> bool:
         """Settle what completed, and say whether a wait would now return."""
         try:
-            result = self._result = test(*arguments, status)
+            result = self._result = test()
         except Exception:
             # MPI refused a message, or it could not be unpickled. Its sender may explain why.
             for index, operation in enumerate(self._operations):
                 if operation is not None and operation.completed_unseen():
-                    self._settle(index, status, index if self._kind != "some" else None, True)
+                    self._settle(index, status, index if self._which != "some" else None, True)
             raise
-        if self._kind == "any":
-            is_over, done = result[1], [result[0]] if result[0] != MPI.UNDEFINED else []
+        done: Sequence[int]
+        first = result[0] if isinstance(result, tuple) else result
+        if self._which == "any":
+            is_over, done = result[1], [] if first == MPI.UNDEFINED else [first]
+        elif self._which == "some":
+            is_over, done = first != [], first or ()
         else:
-            first = result[0] if isinstance(result, tuple) else result
-            is_over = first != [] if self._kind == "some" else first
-            done = list((first or ()) if self._kind == "some" else range(len(self._operations)))
+            is_over, done = first, range(len(self._operations))
         for position, index in enumerate(done if is_over else ()):
             self._settle(index, status, position)
         return bool(is_over)
 
     def _settle(self, index: int, status: Any, position: int | None, failed: bool = False) -> None:
-        operation = self._operations[index]
+        session, operation = self._session, self._operations[index]
         if operation is None:
             return
         if not isinstance(status, MPI.Status):
             status = status[position] if position is not None and position < len(status) else None
         if status is None and operation.receive is not None:
-            self._session.forget(operation)
+            session.tracker.forget(operation)
         else:
-            _settle(self._session, self._call, operation, status, failed, self._frees)
+            frees = self._event.method.family != "Get_status"
+            settle(session, self._call, operation, status, failed, frees)
 
-    def _as_wait(self, result: Any) -> Any:
-        is_pickled = self._call.method.islower()
-        if self._kind == "any":
+    def _as_wait(self) -> Any:
+        result, is_pickled = self._result, self._event.method.is_pickled
+        if self._which == "any":
             return (result[0], result[2]) if is_pickled else result[0]
-        return result[1] if is_pickled and self._kind != "some" else result
+        return result[1] if is_pickled and self._which != "some" else result
 
 
 def _is_plain(request: MPI.Request, operation: Operation | None) -> bool:
     """Whether `Testall` will do for it.
 
-    MPICH's fails on persistent collectives, and on kinds that we do not follow, such as a file's.
+    MPICH's fails on persistent collectives, on a file's requests, and on kinds that we do not know.
     And only a test of its own shows that a persistent request is complete: see `Operation.need`.
     """
-    return not isinstance(request, MPI.Prequest) if operation else not request
+    if operation is None:
+        return not request
+    return not (operation.is_of_a_file or isinstance(request, MPI.Prequest))
 
 
-@TABLE.handles(MPI.Request, "Cancel", "cancel")
-def cancel(session: Session, call: Call, real: Real, request: MPI.Request) -> None:
-    with session.lock:
-        if operation := session.in_flight.find(request):
-            operation.was_cancelled = True
-            # Few libraries cancel a send, and a buffered one is complete already.
-            operation.let_go()
-    real(request)
-
-
-@TABLE.handles(MPI.Request, "Free", "handle", "py2f", "toint")
-def give_away(session: Session, call: Call, real: Real, request: MPI.Request) -> Any:
-    """After these, a request can complete out of our sight."""
-    with session.lock:
-        if operation := session.in_flight.find(request):
-            session.forget(operation)
-        if request and session.made:
-            session.made.pop((MPI.Request, request.handle), None)
-        if call.method == "Free":
-            _plans.pop(id(request), None)
-    return real(request)
-
-
-def make_persistent(
-    session: Session,
-    call: Call,
-    regions: Sequence[Region],
-    make: Callable[[], MPI.Request],
-    start: Starter,
-) -> MPI.Request:
-    session.admit(call, regions, starts_now=False)
-    request = make()
-    key = id(request)
-    _plans[key] = _Plan(weakref.ref(request, lambda _: _plans.pop(key, None)), call, regions, start)
-    with session.lock:
-        session.made[MPI.Request, request.handle] = (request, call, session.owner)
-    return request
-
-
-@TABLE.handles(MPI.Prequest, "Start")
-def start_one(session: Session, call: Call, real: Real, request: MPI.Prequest) -> None:
-    with session.lock:
-        plan, running = _plans.get(id(request)), session.in_flight.find(request)
-        if running is not None and running.is_ready():
-            session.forget(running)  # it was completed unseen, or MPI will refuse the call
-    if plan is None or not request:
-        real(request)
-        return
-
-    def launch() -> MPI.Request:
-        real(request)
-        return request
-
-    call = call._replace(method=f"{call.method} (of {plan.call.method})")
-    session.admit(call, plan.regions)
-    plan.start(session, call, launch)
-
-
-@TABLE.handles(MPI.Prequest, "Startall")
-def start_all(session: Session, call: Call, real: Real, cls: type, requests: Any) -> None:
-    if not any(id(request) in _plans for request in requests):
-        real(cls, requests)
-        return
-    for request in requests:
-        start_one(session, call, MPI.Prequest.Start, request)
-
-
-def _settle(
-    session: Session,
-    call: Call,
-    operation: Operation,
-    status: MPI.Status | None,
-    failed: bool = False,
-    frees: bool = True,
-) -> None:
-    if operation in session.in_flight.operations:
-        session.complete(operation, call, status, failed)
-        if frees:
-            session.in_flight.remove(operation)
-            if operation.on_completion is not None and not failed:
-                operation.on_completion()
+HANDLERS: dict[Any, Any] = {calls.CompletionCall: complete}

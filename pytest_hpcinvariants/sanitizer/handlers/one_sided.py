@@ -1,215 +1,205 @@
-"""Windows, one-sided calls, and the synchronization that completes them."""
+"""`Put`, `Get` and the atomic calls. `windows` has the calls that complete them."""
 
 from __future__ import annotations
 
-import functools
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
+from pytest_hpcinvariants import calls
 from pytest_hpcinvariants.findings import is_ignored
-from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
+from pytest_hpcinvariants.sanitizer.handlers.parts import op_name
+from pytest_hpcinvariants.sanitizer.peers.stores import MAX_DATA_BYTES
+from pytest_hpcinvariants.sanitizer.peers.waiting import sleep
+from pytest_hpcinvariants.sanitizer.peers.windows import Window, followed, window
+from pytest_hpcinvariants.sanitizer.rules import epochs as epoch_rules
 from pytest_hpcinvariants.sanitizer.rules import one_sided as rules
 from pytest_hpcinvariants.sanitizer.session import Session
-from pytest_hpcinvariants.sanitizer.state import regions
-from pytest_hpcinvariants.sanitizer.state.communicators import UNKNOWN_ORIGIN, world_ranks
+from pytest_hpcinvariants.sanitizer.state import arguments
 from pytest_hpcinvariants.sanitizer.state.datatypes import type_map
+from pytest_hpcinvariants.sanitizer.state.epochs import Opening
 from pytest_hpcinvariants.sanitizer.state.footprints import Footprint
+from pytest_hpcinvariants.sanitizer.state.history import MAX_SPANS, Access, Kind, now
 from pytest_hpcinvariants.sanitizer.state.operations import Operation
-from pytest_hpcinvariants.sanitizer.state.records import Access, Call, Collective, Kind, Payload
-from pytest_hpcinvariants.sanitizer.state.windows import Epoch, Window, window
+from pytest_hpcinvariants.sanitizer.state.raw import handle_of
+from pytest_hpcinvariants.sanitizer.state.records import Caller, Signature
+from pytest_hpcinvariants.sanitizer.state.regions import UNREADABLE, Region
+from pytest_hpcinvariants.sanitizer.state.unflushed import Issued
 
-TABLE = Table()
-
-_ACCESSES: dict[tuple[str, ...], tuple[Kind, str]] = {
-    ("Put", "Rput"): ("write", "origin target_rank target"),
-    ("Get", "Rget"): ("read", "origin target_rank target"),
-    ("Accumulate", "Raccumulate"): ("atomic write", "origin target_rank target op"),
-    ("Get_accumulate", "Rget_accumulate"): ("atomic write", "origin result target_rank target op"),
-    ("Fetch_and_op",): ("atomic write", "origin result target_rank target_disp op"),
-    ("Compare_and_swap",): ("atomic write", "origin compare result target_rank target_disp"),
-}
+_PAUSE_SECONDS = 0.02
+_MAX_PAUSES = 5
+_KINDS: dict[str, Kind] = {"Put": "write", "Get": "read"}
 
 
-@TABLE.handles(MPI.Win, "Create", "Allocate", "Allocate_shared", "Create_dynamic")
-def create(session: Session, call: Call, real: Real, /, *args: Any, **kwargs: Any) -> Any:
-    comms = (each for each in (*args, *kwargs.values()) if isinstance(each, MPI.Comm))
-    parent = session.comm(next(comms, MPI.COMM_SELF))
-    if parent is None:
-        return real(*args, **kwargs)
-    session.meet(parent, Collective(call, f"Win.{call.method}"), blocks=True)
-    win = real(*args, **kwargs)
-    name = f"the window from {call.method} at {call.location}"
-    Window(win, parent.comm.Split(), parent.next_origin(), name)
-    with session.lock:
-        session.made[MPI.Win, win.handle] = (win, call, session.owner)
-    return win
+class _Target(NamedTuple):
+    displacement: int
+    footprint: Footprint
+    signature: Signature
 
 
-@TABLE.handles(MPI.Win, "Free")
-def free(session: Session, call: Call, real: Real, win: MPI.Win) -> None:
-    if (known := window(win)) is not None:
-        session.meet(known.comm, Collective(call, "Win.Free"), blocks=True)
-    with session.lock:
-        session.made.pop((MPI.Win, win.handle), None)
-        # Their buffers may lie in the window, and go with it.
-        for operations in session.epochs.pop(win.handle, Epoch()).pending.values():
-            for operation in operations:
-                session.forget(operation)
-    real(win)
-
-
-def _access(
-    kind: Kind,
-    names: list[str],
-    session: Session,
-    call: Call,
-    real: Real,
-    win: MPI.Win,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    given = dict(zip(names, args, strict=False)) | kwargs
-    rank: Any = given.get("target_rank")
-    if not win or not hasattr(rank, "__index__") or not 0 <= rank < win.group_size:
-        return real(win, *args, **kwargs)
-    rank = operator.index(rank)
-    origin = regions.simple(given.get("origin"), writes=kind == "read")
-    result = regions.simple(given.get("result"), writes=True)
-    if given.get("op") == MPI.NO_OP:
-        kind = "atomic read"
+def access(session: Session, call: Caller, event: calls.OneSidedCall) -> Any:
+    win, rank, tracker = event.win, event.target_rank, session.tracker
+    known = window(win)
+    if not win or not hasattr(rank, "__index__"):
+        return event.proceed()
+    if not 0 <= (rank := operator.index(rank)) < (len(known.places) if known else win.group_size):
+        return event.proceed()
+    kind = _KINDS.get(
+        event.method.family, "atomic read" if event.op == MPI.NO_OP else "atomic write"
+    )
+    origin = arguments.simple(event.origin, writes=kind == "read")
+    result = arguments.simple(event.result, writes=True)
     used = [r for r in (None if kind == "atomic read" else origin, result) if r is not None]
-    target = _target(given.get("target", given.get("target_disp")), origin)
-    with session.lock:
-        epoch = session.epochs.setdefault(win.handle, Epoch())
-        access = target and _judge_target(session, call, kind, window(win), rank, *target)
-        if origin is not None and target is not None:
-            session.found(rules.target_type_mismatch(call, origin.payload, target[2]))
-    session.admit(call, used)
+    target = _read_target(event.target, origin or result)
+    _check(session, call, event, known, kind, origin if kind != "atomic read" else None, target)
+    tracker.admit(call, used)
+    if known in followed and "write" in kind and rank != known.comm.rank:
+        _let_target_look(session, call)
+    issued = _record(session, call, event, known, kind, used, target)
+    operation = issued.operation
     filled = [region.nbytes for region in used if region.writes]
-    poison = target is not None and filled == [target[1].nbytes] and rank != win.group_rank
-    operation = Operation(call, used)
-    with session.lock:
-        # Compare_and_swap is often given one array for both `compare` and `result`.
-        session.watch(operation, poison and "compare" not in given)
-        session.start(operation, lambda: real(win, *args, **kwargs))
-        if operation.incoming is not None:
-            operation.incoming.look()
-        epoch.pending.setdefault(rank, []).append(operation)
-        if access is not None and epoch.accesses is not None:
-            epoch.accesses.setdefault(rank, []).append(access)
+    is_own = rank == (known.comm.rank if known else win.group_rank)
+    # Compare_and_swap is often given one array for both `compare` and `result`.
+    poison = target is not None and filled == [target.footprint.nbytes] and event.compare is None
+    tracker.watch(operation, poison and not is_own)
+    tracker.start(operation, event.proceed)
+    operation.on_completion = operation.on_forgetting = lambda: finish(issued.local, now())
+    session.unflushed.add(handle_of(win), rank, issued)
     return operation.request
 
 
-def _target(spec: Any, origin: regions.Region | None) -> tuple[int, Footprint, Payload] | None:
-    """The displacement, and what lies there. The count and datatype default to the origin's."""
+def complete_calls(
+    session: Session, call: Caller, win: MPI.Win, target: int | None, done: int | None = None
+) -> None:
+    """`call` has completed the one-sided calls to one target, or with None to all."""
+    for issued in session.unflushed.take_local(handle_of(win), target):
+        finish(issued.local, done or now())
+        if issued.operation in session.in_flight.operations:
+            session.tracker.complete(issued.operation, call, None)
+            if issued.operation.request is None:
+                session.tracker.remove(issued.operation)
+    if "local" not in call.method:
+        remote = session.unflushed.take_remote(handle_of(win), target)
+        finish([access for _, access in remote], done or now())
+
+
+def finish(accesses: list[Access], done: int) -> None:
+    """Tell the history that these accesses are complete, unless it knows already."""
+    for each in accesses:
+        each.done, each.latest = min(each.done, done), min(each.latest, now())
+
+
+def _read_target(spec: Any, origin: Region | None) -> _Target | None:
+    """The count and the datatype default to the origin's."""
     fields = list(spec) if isinstance(spec, list | tuple) else [] if spec is None else [spec]
     if origin is None and len(fields) != 3:
         return None
     try:
         types = type_map(fields[2]) if len(fields) > 2 or origin is None else origin.types
-        count = (
-            operator.index(fields[1])
-            if len(fields) > 1 or origin is None
-            else origin.payload.items()
-        )
+        is_given = len(fields) > 1 or origin is None
+        count = operator.index(fields[1]) if is_given else origin.signature.items  # type: ignore[union-attr]
         displacement = operator.index(fields[0]) if fields else 0
-    except (*regions.UNREADABLE, AttributeError):
+    except (*UNREADABLE, AttributeError):
         return None
     if count <= 0 or not types.size:
         return None
-    return displacement, types.repeated(count), Payload(types.runs, types.size, count)
+    return _Target(displacement, types.repeated(count), types.signature(count))
 
 
-def _judge_target(
+def _check(
     session: Session,
-    call: Call,
-    kind: Kind,
+    call: Caller,
+    event: calls.OneSidedCall,
     known: Window | None,
-    rank: int,
-    displacement: int,
-    footprint: Footprint,
-    payload: Payload,
-) -> Access | None:
-    if known is None:
-        return None
-    size, unit = known.shapes[rank]
-    offset, target = displacement * unit, known.comm.members[rank]
-    if size is not None:
-        low, high = offset + footprint.low, offset + footprint.high
-        session.found(rules.outside_window(call, target, low, high, size, unit))
-    if footprint.dense:
-        return Access(call, kind, [(offset + footprint.low, offset + footprint.high)])
-    starts, ends = ((each + offset).tolist() for each in footprint.spans)
-    return Access(call, kind, list(zip(starts, ends, strict=True))) if footprint.exact else None
-
-
-@TABLE.handles(MPI.Win, "Fence")
-def fence(session: Session, call: Call, real: Real, win: MPI.Win, assertion: int = 0) -> None:
-    known = window(win) or _adopt(session, win)
-    if known is not None:
-        session.meet(known.comm, Collective(call, "Fence"), blocks=True)
-    real(win, assertion)
-    with session.lock:
-        epoch = _complete(session, call, win, None)
-        accesses = epoch.accesses or {}
-        epoch.accesses = None if assertion & MPI.MODE_NOSUCCEED else {}
-    if known is None or is_ignored("rma-conflict"):
-        return
-    # Each rank judges its own window, and all raise together, so that they stay in step.
-    comm = known.comm
-    arrived = comm.comm.alltoall([accesses.get(rank, []) for rank in range(comm.size)])
-    conflict = rules.conflict(session.rank, [each for some in arrived for each in some], comm.name)
-    first = next(filter(None, comm.comm.allgather(conflict)), None)
-    with session.lock:
-        session.found(first)
-
-
-@TABLE.handles(MPI.Win, "Lock", "Lock_all", "Start")
-def leave_fences(
-    session: Session, call: Call, real: Real, win: MPI.Win, /, *args: Any, **kwargs: Any
+    kind: Kind,
+    origin: Region | None,
+    target: _Target | None,
 ) -> None:
-    real(win, *args, **kwargs)
-    with session.lock:
-        session.epochs.setdefault(win.handle, Epoch()).accesses = None
+    findings, rank = session.findings, event.target_rank
+    if origin is not None and target is not None:
+        findings.add(rules.ends_differ(call, kind, origin.signature, target.signature))
+    if known not in followed:
+        findings.stand_down("rma-conflict", "a window was made or used outside sanitized tests")
+    if known is None:
+        return
+    member, exposed = known.comm.members[rank], known.exposed[rank]
+    if known in followed:
+        findings.add(epoch_rules.access(call, known.epochs, rank, member, "write" in kind))
+    if target is not None:
+        offset, footprint = target.displacement * exposed.unit, target.footprint
+        findings.add(rules.contradicted_window(call, member, target.signature, exposed.element))
+        findings.add(rules.overlapping_target(call, kind, footprint.overlaps_itself))
+        if exposed.size is not None:
+            low, high = offset + footprint.low, offset + footprint.high
+            findings.add(rules.outside_window(call, member, low, high, exposed.size, exposed.unit))
 
 
-@TABLE.handles(MPI.Win, "Unlock", "Flush", "Flush_local")
-def complete_to_one(session: Session, call: Call, real: Real, win: MPI.Win, rank: int) -> None:
-    real(win, rank)
-    with session.lock:
-        _complete(session, call, win, operator.index(rank))
+def _let_target_look(session: Session, call: Caller) -> None:
+    """A store that the target makes about now is seen at its next call, unless ours covers it."""
+    paused_at = session.unflushed.paused_at
+    if call not in paused_at and len(paused_at) < _MAX_PAUSES and not is_ignored("rma-conflict"):
+        paused_at.add(call)
+        session.waiting.unlocked(sleep, _PAUSE_SECONDS)
 
 
-@TABLE.handles(MPI.Win, "Unlock_all", "Flush_all", "Flush_local_all", "Complete")
-def complete_to_all(session: Session, call: Call, real: Real, win: MPI.Win) -> None:
-    real(win)
-    with session.lock:
-        _complete(session, call, win, None)
+def _record(
+    session: Session,
+    call: Caller,
+    event: calls.OneSidedCall,
+    known: Window | None,
+    kind: Kind,
+    used: list[Region],
+    target: _Target | None,
+) -> Issued:
+    """Enter the call in the history, and in its fence epoch."""
+    issued = Issued(Operation(call, used), list(session.stores.buffer_accesses(call, used)), [])
+    for each in issued.local:
+        session.history.add(each)
+    if known is None:
+        return issued
+    epochs, rank = known.epochs, operator.index(event.target_rank)
+    is_fenced, place = epochs.fence is not None, known.places[rank]
+    if is_fenced and epochs.fenced_call is None:
+        epochs.fenced_call = Opening(call, session.progress.fixture)
+    if target is None:
+        return issued
+    spans = target.footprint.spans_at(place.start + target.displacement * known.exposed[rank].unit)
+    remote = Access(call, kind, place, spans, "fence" if is_fenced else "remote")
+    if kind == "write" and len(spans) == 1 and used and used[0].is_readable:
+        remote.data = used[0].read() if used[0].nbytes <= MAX_DATA_BYTES else None
+    if is_fenced:
+        epochs.fenced.setdefault(rank, []).append(remote)
+    if not 0 < len(spans) <= MAX_SPANS:
+        session.findings.stand_down(
+            "rma-conflict", f"the datatype at {call.location} is too intricate"
+        )
+        remote = Access(call, kind, place, [], remote.via)
+    fetches = kind == "read" or event.result is not None
+    (issued.local if fetches else issued.remote).append(remote)
+    if known in followed:
+        session.history.add(remote)
+    if kind.startswith("atomic"):
+        _record_atomic(session, event, remote, target.signature, issued.operation)
+    return issued
 
 
-def _complete(session: Session, call: Call, win: MPI.Win, rank: int | None) -> Epoch:
-    epoch = session.epochs.setdefault(win.handle, Epoch())
-    for target in list(epoch.pending) if rank is None else [rank]:
-        for operation in epoch.pending.pop(target, ()):
-            if operation in session.in_flight.operations:
-                session.complete(operation, call, None)
-                if operation.request is None:
-                    session.in_flight.remove(operation)
-    return epoch
+def _record_atomic(
+    session: Session,
+    event: calls.OneSidedCall,
+    access: Access,
+    held: Signature,
+    operation: Operation,
+) -> None:
+    """Ranks build flags and locks of their own from these, so they order the ranks too."""
+    access.op = "" if event.op is None else op_name(event.op) or ""
+    if held.runs and len(held.runs) == 1:
+        access.element = held.runs[0][0], held.size // held.runs[0][1]
+    token = ("atomic", access.place.space)
+    if access.kind == "atomic write":
+        session.history.release(token)
+    if event.result is not None:
+        operation.token = token
 
 
-def _adopt(session: Session, win: MPI.Win) -> Window | None:
-    """A fence is the first call in which all ranks of a window that was made unseen take part."""
-    if not win or world_ranks(win.Get_group()) is None:
-        return None
-    group = win.Get_group()
-    private = session.channel.communicator_for(group)
-    group.Free()
-    return Window(win, private, UNKNOWN_ORIGIN, win.name or "a window made earlier")
-
-
-for _names, (_kind, _parameters) in _ACCESSES.items():
-    TABLE.handles(MPI.Win, *_names)(functools.partial(_access, _kind, _parameters.split()))
+HANDLERS: dict[Any, Any] = {calls.OneSidedCall: access}

@@ -2,296 +2,194 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.handlers.completion import make_persistent, wait_for_own
-from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
-from pytest_hpcinvariants.sanitizer.peers.matching import Receive, envelope_of
+from pytest_hpcinvariants import calls
+from pytest_hpcinvariants.sanitizer.handlers.blocking import pass_on, wait_for_own
+from pytest_hpcinvariants.sanitizer.handlers.requests import make_persistent
 from pytest_hpcinvariants.sanitizer.session import Session
-from pytest_hpcinvariants.sanitizer.state import regions
-from pytest_hpcinvariants.sanitizer.state.communicators import Communicator
-from pytest_hpcinvariants.sanitizer.state.operations import Operation
-from pytest_hpcinvariants.sanitizer.state.records import PICKLE, Call, Envelope, Need, Payload
+from pytest_hpcinvariants.sanitizer.state import arguments, raw
+from pytest_hpcinvariants.sanitizer.state.communicators import Communicator, communicator
+from pytest_hpcinvariants.sanitizer.state.operations import Operation, Receive
+from pytest_hpcinvariants.sanitizer.state.records import PICKLE, Caller, Envelope, Need, Signature
+from pytest_hpcinvariants.sanitizer.state.regions import Region
 
-TABLE = Table()
+_AN_OBJECT = Signature(PICKLE, 1, 1)
+_message_iprobe = calls.method(MPI.Message, "iprobe").real
+_message_recv = calls.method(MPI.Message, "recv").real
 
-_AN_OBJECT = Payload(PICKLE, 1, 1)
 
+class WantedMessage:
+    """A receive that is ready to be posted, or a probe."""
 
-class Wanted:
-    """A receive that is ready to be posted."""
-
-    def __init__(self, comm: Communicator, envelope: Envelope, buf: Any, pickled: bool) -> None:
+    def __init__(self, comm: Communicator, envelope: Envelope, buf: Any, is_pickled: bool) -> None:
         self.comm, self.envelope = comm, envelope
-        region = None if pickled else regions.simple(buf, writes=True)
+        region = None if is_pickled else arguments.simple(buf, writes=True)
         self.regions = [region] if region else []
-        self.payload = _AN_OBJECT if pickled else regions.payload_of(region)
+        self.signature = _AN_OBJECT if is_pickled else region.signature if region else None
         #: What to give MPI. MPICH aborts on a message that ends in the middle of an element,
         #: before we could say why.
         self.buf = (region.as_bytes() if region else None) or buf
 
     def launch(
-        self, session: Session, call: Call, launch: Callable[[], MPI.Request], watched: bool = True
+        self, session: Session, call: Caller, launch: Callable[[], MPI.Request], is_blocking: bool
     ) -> Operation:
         operation = Operation(call, self.regions)
-        operation.comm = self.comm
-        operation.receive = Receive(call, self.comm, self.envelope, self.payload)
-        with session.lock:
-            if watched:
-                session.watch(operation, poison=True)
-            session.start(operation, launch)
+        operation.comm, operation.is_blocking = self.comm, is_blocking
+        operation.receive = Receive(call, self.comm, self.envelope, self.signature)
+        if session.history.is_on:
+            operation.begun = session.tracker.note_reads(call, ())
+            session.history.release(("posted", self.comm.key, call.rank))
+        if not is_blocking:
+            session.tracker.watch(operation, poison=True)
+        session.tracker.start(operation, launch)
         return operation
 
+    def start_blocking(self, session: Session, call: Caller, source: int, tag: int) -> Operation:
+        comm = self.comm.comm
+        return self.launch(session, call, lambda: raw.irecv(comm, self.buf, source, tag), True)
 
-def prepare(
-    session: Session, comm: MPI.Comm, buf: Any, source: Any, tag: Any, pickled: bool
-) -> Wanted | None:
-    known = session.comm(comm)
-    envelope = known and envelope_of(known, source, tag, wildcards=True)
-    return Wanted(known, envelope, buf, pickled) if known and envelope else None
+    def start_persistent(self, session: Session, call: Caller, request: MPI.Prequest) -> None:
+        self.launch(session, call, lambda: request.Start() or request, is_blocking=False)  # type: ignore[func-returns-value]
+
+    def needs(self, call: Caller) -> list[Need]:
+        return [Need("receive", call, self.comm.name, self.envelope, self.comm.peers)]
 
 
-@TABLE.handles(MPI.Comm, "Recv")
-def receive(
-    session: Session,
-    call: Call,
-    real: Real,
-    comm: MPI.Comm,
-    buf: Any,
-    source: Any = MPI.ANY_SOURCE,
-    tag: Any = MPI.ANY_TAG,
-    status: MPI.Status | None = None,
-) -> Any:
-    wanted = prepare(session, comm, buf, source, tag, pickled=False)
+def prepare(event: Any, buf: Any, source: Any, tag: Any) -> WantedMessage | None:
+    """None for a receive that we leave to mpi4py."""
+    comm = communicator(event.comm)
+    envelope = comm.envelope(source, tag, wildcards=True) if comm else None
+    if comm is None or envelope is None:
+        return None
+    return WantedMessage(comm, envelope, buf, event.method.is_pickled or buf is _AN_OBJECT)
+
+
+def receive(session: Session, call: Caller, event: calls.ReceiveCall) -> Any:
+    method, source, tag = event.method, event.source, event.tag
+    wanted = prepare(event, event.buf, source, tag)
     if wanted is None:
-        return real(comm, buf, source, tag, status)
-    session.admit(call, wanted.regions)
-    operation = wanted.launch(
-        session, call, lambda: MPI.Comm.Irecv(comm, wanted.buf, source, tag), watched=False
-    )
-    wait_for_own(session, call, [operation], status)
-    return None
+        return pass_on(session, event)
+    if method.form == "persistent":
+        start = wanted.start_persistent
+        return make_persistent(session, call, wanted.regions, event, start, buf=wanted.buf)
+    session.tracker.admit(call, wanted.regions)
+    if method.form == "nonblocking":
+        return wanted.launch(session, call, lambda: event.proceed(buf=wanted.buf), False).request
+    if method.is_pickled:
+        return receive_object(session, call, wanted, source, tag, event.status)
+    operation = wanted.start_blocking(session, call, source, tag)
+    return wait_for_own(session, call, [operation], event.status)
 
 
-@TABLE.handles(MPI.Comm, "recv")
 def receive_object(
-    session: Session,
-    call: Call,
-    real: Real,
-    comm: MPI.Comm,
-    buf: Any = None,
-    source: Any = MPI.ANY_SOURCE,
-    tag: Any = MPI.ANY_TAG,
-    status: MPI.Status | None = None,
+    session: Session, call: Caller, wanted: WantedMessage, source: int, tag: int, status: Any
 ) -> Any:
-    wanted = prepare(session, comm, buf, source, tag, pickled=True)
-    if wanted is None:
-        return real(comm, buf, source, tag, status)
-    status = MPI.Status() if status is None else status
+    """The blocking receive of a pickled object: a matching probe, and then the receive."""
+    comm, buf, status = wanted.comm.comm, wanted.buf, MPI.Status() if status is None else status
+    session.history.release(("posted", wanted.comm.key, call.rank))
     if buf is not None:
         # Deprecated. With no matching probe, another thread may take the message first.
-        _await(session, call, wanted, lambda: MPI.Comm.Iprobe(comm, source, tag, status))
+        _await(session, call, wanted, lambda: raw.iprobe(comm, source, tag, status))
         matched = _match(session, call, wanted.comm, status)
-        return _take(session, matched, None, status, lambda: real(comm, buf, source, tag, status))
+        return _take(session, matched, (), status, lambda: comm.recv(buf, source, tag, status))
     message = _await(
-        session,
-        call,
-        wanted,
-        lambda: _try_match(session, call, wanted.comm, MPI.Message.iprobe, source, tag, status),
+        session, call, wanted, lambda: _message_iprobe(MPI.Message, comm, source, tag, status)
     )
-    return receive_matched_object(session, call, MPI.Message.recv, message, status)
+    matched = _match(session, call, wanted.comm, status)
+    return _take(session, matched, (), status, lambda: _message_recv(message, status))
 
 
-@TABLE.handles(MPI.Comm, "Irecv", "irecv")
-def start_receive(
-    session: Session,
-    call: Call,
-    real: Real,
-    comm: MPI.Comm,
-    buf: Any = None,
-    source: Any = MPI.ANY_SOURCE,
-    tag: Any = MPI.ANY_TAG,
-) -> Any:
-    wanted = prepare(session, comm, buf, source, tag, pickled=call.method.islower())
+def probe(session: Session, call: Caller, event: calls.ProbeCall) -> Any:
+    method, source, tag = event.method, event.source, event.tag
+    wanted = prepare(event, _AN_OBJECT, source, tag)
     if wanted is None:
-        return real(comm, buf, source, tag)
-    session.admit(call, wanted.regions)
-    return wanted.launch(session, call, lambda: real(comm, wanted.buf, source, tag)).request
+        return pass_on(session, event)
+    comm, status = wanted.comm, MPI.Status() if event.status is None else event.status
+    attempt: Any = raw.iprobe
+    if method.family == "Mprobe":
+        cls: Any = event.args[0] if method.cls is MPI.Message else MPI.Message
+        attempt = cls.iprobe if method.is_pickled else cls.Iprobe
+        session.history.release(("posted", comm.key, call.rank))
+    if method.form == "blocking":
+        found = _await(session, call, wanted, lambda: attempt(comm.comm, source, tag, status))
+    elif found := attempt(comm.comm, source, tag, status):
+        session.polling.end()
+    else:
+        session.polling.found_nothing(call, wanted.envelope, lambda: wanted.needs(call))
+        return found
+    session.history.acquire(("message", comm.key, comm.peers[status.source], call.rank, status.tag))
+    if method.family == "Mprobe":
+        session.matcher.probed[id(found)] = (found, _match(session, call, comm, status))
+    return found
 
 
-@TABLE.handles(MPI.Comm, "Recv_init")
-def receive_init(
-    session: Session,
-    call: Call,
-    real: Real,
-    comm: MPI.Comm,
-    buf: Any,
-    source: Any = MPI.ANY_SOURCE,
-    tag: Any = MPI.ANY_TAG,
-) -> Any:
-    wanted = prepare(session, comm, buf, source, tag, pickled=False)
-    if wanted is None:
-        return real(comm, buf, source, tag)
-    return make_persistent(
-        session, call, wanted.regions, lambda: real(comm, wanted.buf, source, tag), wanted.launch
-    )
-
-
-@TABLE.handles(MPI.Comm, "Probe", "probe")
-def probe(
-    session: Session,
-    call: Call,
-    real: Real,
-    comm: MPI.Comm,
-    source: Any = MPI.ANY_SOURCE,
-    tag: Any = MPI.ANY_TAG,
-    status: MPI.Status | None = None,
-) -> Any:
-    wanted = prepare(session, comm, None, source, tag, pickled=True)
-    if wanted is None:
-        return real(comm, source, tag, status)
-    return _await(session, call, wanted, lambda: MPI.Comm.Iprobe(comm, source, tag, status))
-
-
-@TABLE.handles(MPI.Message, "Probe", "probe", "Iprobe", "iprobe")
-def probe_of_class(
-    session: Session,
-    call: Call,
-    real: Real,
-    cls: type[MPI.Message],
-    comm: MPI.Comm,
-    source: Any = MPI.ANY_SOURCE,
-    tag: Any = MPI.ANY_TAG,
-    status: MPI.Status | None = None,
-) -> Any:
-    wanted = prepare(session, comm, None, source, tag, pickled=True)
-    if wanted is None:
-        return real(cls, comm, source, tag, status)
-    method = cls.iprobe if call.method.islower() else cls.Iprobe
-    found = MPI.Status() if status is None else status
-
-    def attempt() -> MPI.Message | None:
-        return _try_match(session, call, wanted.comm, method, source, tag, found)
-
-    return attempt() if call.method[0] in "Ii" else _await(session, call, wanted, attempt)
-
-
-@TABLE.handles(MPI.Comm, "Mprobe", "mprobe", "Improbe", "improbe")
-def matching_probe(
-    session: Session, call: Call, real: Real, comm: MPI.Comm, *args: Any, **kwargs: Any
-) -> Any:
-    def unchanged(cls: type, *arguments: Any) -> Any:
-        return real(*arguments)
-
-    return probe_of_class(session, call, unchanged, MPI.Message, comm, *args, **kwargs)
-
-
-@TABLE.handles(MPI.Message, "Recv")
-def receive_matched(
-    session: Session,
-    call: Call,
-    real: Real,
-    message: MPI.Message,
-    buf: Any,
-    status: MPI.Status | None = None,
-) -> Any:
-    if id(message) not in session.matched:
-        return real(message, buf, status)
-    _, matched = session.matched[id(message)]
-    wanted = Wanted(matched.comm, matched.envelope, buf, pickled=False)
-    session.admit(call, wanted.regions)
-    del session.matched[id(message)]
-    matched.call, matched.payload, region = call, wanted.payload, next(iter(wanted.regions), None)
-    status = MPI.Status() if status is None else status
-    return _take(session, matched, region, status, lambda: real(message, wanted.buf, status))
-
-
-@TABLE.handles(MPI.Message, "recv")
-def receive_matched_object(
-    session: Session, call: Call, real: Real, message: MPI.Message, status: MPI.Status | None = None
-) -> Any:
-    if id(message) not in session.matched:
-        return real(message, status)
-    _, matched = session.matched.pop(id(message))
-    matched.call = call
-    status = MPI.Status() if status is None else status
-    return _take(session, matched, None, status, lambda: real(message, status))
-
-
-@TABLE.handles(MPI.Message, "Irecv", "irecv")
-def start_matched(
-    session: Session, call: Call, real: Real, message: MPI.Message, *args: Any, **kwargs: Any
-) -> Any:
-    if id(message) not in session.matched:
-        return real(message, *args, **kwargs)
-    _, matched = session.matched[id(message)]
-    buf = args[0] if args else kwargs.get("buf")
-    wanted = Wanted(matched.comm, matched.envelope, buf, pickled=call.method.islower())
-    session.admit(call, wanted.regions)
+def receive_matched(session: Session, call: Caller, event: calls.MatchedReceiveCall) -> Any:
+    if id(event.message) not in session.matcher.probed:
+        return session.proceed(event)
+    _, matched = session.matcher.probed[id(event.message)]
+    wanted = WantedMessage(matched.comm, matched.envelope, event.buf, event.method.is_pickled)
+    session.tracker.admit(call, wanted.regions)
+    matched.call, matched.signature = call, wanted.signature
+    if event.method.form == "blocking":
+        del session.matcher.probed[id(event.message)]
+        status = MPI.Status() if event.status is None else event.status
+        changed = {"buf": wanted.buf, "status": status}
+        return _take(session, matched, wanted.regions, status, lambda: event.proceed(**changed))
     operation = Operation(call, wanted.regions)
-    if wanted.regions:
-        args, kwargs = (wanted.buf,), {}
-    with session.lock:
-        session.watch(operation, poison=True)
-        session.start(operation, lambda: real(message, *args, **kwargs))
-        # It has had its place among the receives since the probe.
-        matched.call, matched.payload, operation.receive = call, wanted.payload, matched
-        del session.matched[id(message)]
+    operation.begun = session.tracker.note_reads(call, ())
+    session.tracker.watch(operation, poison=True)
+    session.tracker.start(operation, lambda: event.proceed(buf=wanted.buf))
+    operation.receive = matched  # it has had its place among the receives since the probe
+    del session.matcher.probed[id(event.message)]
     return operation.request
 
 
-def _await(session: Session, call: Call, wanted: Wanted, attempt: Callable[[], Any]) -> Any:
+def _await(
+    session: Session, call: Caller, wanted: WantedMessage, attempt: Callable[[], Any]
+) -> Any:
     """Repeat a nonblocking probe until it finds something."""
     results = []
 
     def poll() -> bool:
         if result := attempt():
             results.append(result)
-        return bool(results)
+        return bool(result)
 
-    need = Need("receive", call, wanted.comm.name, wanted.envelope, wanted.comm.members)
-    session.waiting.until(call, poll, lambda: [need])
+    session.waiting.until(call, poll, lambda: wanted.needs(call))
     return results[0]
 
 
-def _try_match(
-    session: Session,
-    call: Call,
-    comm: Communicator,
-    method: Real,
-    source: Any,
-    tag: Any,
-    status: MPI.Status,
-) -> MPI.Message | None:
-    with session.lock:
-        message: MPI.Message | None = method(comm.comm, source, tag, status)
-        if message is not None:
-            session.matched[id(message)] = (message, _match(session, call, comm, status))
-    return message
-
-
-def _match(session: Session, call: Call, comm: Communicator, status: MPI.Status) -> Receive:
-    matched = Receive(call, comm, (comm.key, comm.members[status.source], status.tag), _AN_OBJECT)
-    with session.lock:
-        session.matcher.post(matched)
+def _match(session: Session, call: Caller, comm: Communicator, status: MPI.Status) -> Receive:
+    envelope = (comm.key, comm.peers[status.Get_source()], status.Get_tag())
+    matched = Receive(call, comm, envelope, _AN_OBJECT)
+    session.matcher.post(matched)
     return matched
 
 
 def _take(
     session: Session,
     matched: Receive,
-    region: regions.Region | None,
+    regions: Sequence[Region],
     status: MPI.Status,
     real: Callable[[], Any],
 ) -> Any:
-    failed = True
+    failed, begun = True, session.tracker.note_reads(matched.call, ())
     try:
-        result = real()
+        result = session.waiting.unlocked(real)
         failed = False
         return result
     finally:
-        with session.lock:
-            session.received(matched, status, region, failed)
+        session.tracker.received(matched, status, regions, failed)
+        if begun:
+            session.tracker.note_writes(matched.call, regions, begun, matched.nbytes)
+
+
+HANDLERS: dict[Any, Any] = {
+    calls.ReceiveCall: receive,
+    calls.ProbeCall: probe,
+    calls.MatchedReceiveCall: receive_matched,
+}

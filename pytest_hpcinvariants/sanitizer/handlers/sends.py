@@ -7,131 +7,135 @@ from typing import Any
 
 from mpi4py import MPI
 
-from pytest_hpcinvariants.sanitizer.handlers.completion import make_persistent, wait_for_own
-from pytest_hpcinvariants.sanitizer.handlers.table import Real, Table
-from pytest_hpcinvariants.sanitizer.peers.matching import envelope_of
+from pytest_hpcinvariants import calls
+from pytest_hpcinvariants.sanitizer.handlers.blocking import pass_on, wait_for_own
+from pytest_hpcinvariants.sanitizer.handlers.requests import make_persistent
 from pytest_hpcinvariants.sanitizer.session import Session
-from pytest_hpcinvariants.sanitizer.state import regions
-from pytest_hpcinvariants.sanitizer.state.communicators import Communicator
+from pytest_hpcinvariants.sanitizer.state import arguments, raw
+from pytest_hpcinvariants.sanitizer.state.communicators import Communicator, communicator
 from pytest_hpcinvariants.sanitizer.state.operations import Operation
-from pytest_hpcinvariants.sanitizer.state.records import PICKLE, Call, Envelope, Payload
-
-TABLE = Table()
+from pytest_hpcinvariants.sanitizer.state.records import PICKLE, Caller, Envelope, Signature
+from pytest_hpcinvariants.sanitizer.state.regions import MAX_COUNT
 
 # No MPI that we know of buffers more than this, so longer sends need no holding.
 _MAX_HELD_BYTES = 64 << 10
-_NONBLOCKING = {"send": "Isend", "ssend": "Issend", "bsend": "Ibsend", "rsend": "Irsend"}
+_NONBLOCKING = {
+    family: calls.method(MPI.Comm, f"I{family.lower()}").real
+    for family in ("Send", "Ssend", "Bsend", "Rsend")
+}
 
 
-class Send:
-    """A message that is ready to be sent."""
+class OutgoingMessage:
+    """A message that is ready to be sent. `family` is "Send", "Ssend", "Bsend" or "Rsend"."""
 
-    def __init__(self, comm: Communicator, envelope: Envelope, buf: Any) -> None:
-        self.comm, self.envelope, self.buf = comm, envelope, buf
-        self.region = regions.simple(buf, writes=False)
+    def __init__(
+        self, comm: Communicator, envelope: Envelope, buf: Any, family: str, is_pickled: bool
+    ) -> None:
+        self.comm, self.envelope, self.family = comm, envelope, family
+        self.region = None if is_pickled else arguments.simple(buf, writes=False)
         self.regions = [self.region] if self.region else []
-        self.payload = regions.payload_of(self.region)
-        self._copy: bytes | None = None
-
-    @classmethod
-    def of_object(cls, comm: Communicator, envelope: Envelope, obj: object) -> Send:
-        data = MPI.pickle.dumps(obj)
-        send = cls(comm, envelope, data)
-        send.region, send.regions = None, []
-        send.payload, send._copy = Payload(PICKLE, 1, len(data)), data
-        return send
+        self._copy = MPI.pickle.dumps(buf) if is_pickled else None
+        self.buf = buf if self._copy is None else self._copy
+        self.signature = self.region.signature if self.region else None
+        if self._copy is not None:
+            self.signature = Signature(PICKLE, 1, len(self._copy))
 
     def detach(self) -> bool:
-        """Send from a copy, if one can be made."""
+        """Send from a copy of what the buffer holds now, if one can be made."""
         region = self.region
-        if region is not None and region.nbytes > regions.MAX_COUNT:
+        if region is None:
+            return self._copy is not None
+        if region.nbytes > MAX_COUNT or (region.nbytes and not region.is_readable):
             return False
-        if self._copy is None and region is not None and (region.is_readable or not region.nbytes):
-            if region.types.is_predefined:
-                self._copy = region.read() if region.nbytes else b""
-                self.buf = [self._copy, MPI.PACKED]
-            elif region.types.extent > 0:
-                # MPI's own Pack also refuses a datatype that is not committed.
-                items = region.types.extent * region.payload.items()
-                packed = bytearray(region.nbytes)
-                source = MPI.buffer.fromaddress(region.address, items)
-                region.datatype.Pack(source, packed, 0, MPI.COMM_SELF)  # type: ignore[union-attr]
-                self._copy, self.buf = bytes(packed), [packed, MPI.PACKED]
+        if region.types.is_predefined:
+            self._copy = region.read() if region.nbytes else b""
+            self.buf = [self._copy, MPI.PACKED]
+        elif region.types.extent > 0:
+            # MPI's own Pack also refuses a datatype that is not committed.
+            source = MPI.buffer.fromaddress(
+                region.address, region.types.extent * region.signature.items
+            )
+            packed = bytearray(region.nbytes)
+            region.datatype.Pack(source, packed, 0, MPI.COMM_SELF)  # type: ignore[union-attr]
+            self._copy, self.buf = bytes(packed), [packed, MPI.PACKED]
         return self._copy is not None
 
-    def start(self, session: Session, call: Call, mode: str, watched: bool) -> Operation:
-        """`mode` is a key of `_NONBLOCKING`."""
-        is_small = self.payload is not None and self.payload.nbytes() <= _MAX_HELD_BYTES
-        with session.lock:
-            is_held = mode == "send" and is_small and session.waiting.holds_sends()
-        is_held = is_held and self.detach()
-        method = getattr(self.comm.comm, "Issend" if is_held else _NONBLOCKING[mode])
+    def hold(self, session: Session) -> bool:
+        """Whether to send it synchronously. If so, it is detached."""
+        is_small = self.signature is not None and self.signature.nbytes <= _MAX_HELD_BYTES
+        may_hold = self.family == "Send" and is_small and session.waiting.holds_sends()
+        return may_hold and (self._copy is not None or self.detach())
+
+    def post(self, is_held: bool) -> MPI.Request:
         _, peer, tag = self.envelope
-        dest = self.comm.rank_of[peer]
-        operation = self.launch(session, call, lambda: method(self.buf, dest, tag), watched)
+        method = _NONBLOCKING["Ssend" if is_held else self.family]
+        request: MPI.Request = method(self.comm.comm, self.buf, self.comm.rank_of[peer], tag)
+        return request
+
+    def start(self, session: Session, call: Caller, is_blocking: bool) -> Operation:
+        is_held = self.hold(session)
+        operation = self.launch(session, call, lambda: self.post(is_held), is_blocking)
         operation.is_held = is_held
         return operation
 
     def launch(
-        self, session: Session, call: Call, launch: Callable[[], MPI.Request], watched: bool
+        self, session: Session, call: Caller, launch: Callable[[], MPI.Request], is_blocking: bool
     ) -> Operation:
         operation = Operation(call, self.regions)
         operation.comm, operation.envelope = self.comm, self.envelope
+        operation.is_blocking, operation.fixture = is_blocking, session.progress.fixture
+        if session.history.is_on:
+            key, peer, tag = self.envelope
+            operation.begun = session.tracker.note_reads(call, self.regions)
+            operation.token = ("posted", key, peer) if self.family == "Ssend" else None
+            session.history.release(("message", key, call.rank, peer, tag))
+        if not is_blocking:
+            session.tracker.watch(operation, poison=False, contents=self._copy)
         head = self.region.head() if self.region else b""
-        # Under one lock, so that threads' notes and messages go in the same order.
-        with session.lock:
-            if watched:
-                session.watch(operation, poison=False, contents=self._copy)
-            operation.serial = session.matcher.announce(
-                call, self.comm, self.envelope, self.payload, head, session.owner is not None
-            )
-            session.start(operation, launch)
+        session.matcher.announce(operation, self.signature, head, self.family == "Rsend")
+        session.tracker.start(operation, launch)
         return operation
+
+    def start_persistent(self, session: Session, call: Caller, request: MPI.Prequest) -> None:
+        """A held send cannot be persistent, so ours takes the request's place for a while."""
+        self._copy = None
+        # Compiled code keeps copies of handles, and a derived datatype may have been freed.
+        is_simple = call.compiled is None and self.region and self.region.types.is_predefined
+        if not (is_simple and self.hold(session)):
+            self.launch(session, call, lambda: request.Start() or request, is_blocking=False)  # type: ignore[func-returns-value]
+            return
+        real, held = MPI.Request(request), []
+
+        def launch() -> MPI.Request:
+            held.append(self.post(is_held=True))
+            raw.overwrite(request, held[0])
+            return request
+
+        operation = self.launch(session, call, launch, is_blocking=False)
+        operation.is_held, operation.displaced, operation.stand_in = True, real, held[0]
 
 
 def prepare(
-    session: Session, comm: MPI.Comm, what: Any, dest: Any, tag: Any, pickled: bool
-) -> Send | None:
-    known = session.comm(comm)
-    envelope = envelope_of(known, dest, tag, wildcards=False) if known else None
-    if known is None or envelope is None:
+    event: Any, buf: Any, dest: Any, tag: Any, family: str = "Send"
+) -> OutgoingMessage | None:
+    """None for a send that we leave to mpi4py."""
+    comm = communicator(event.comm)
+    envelope = comm.envelope(dest, tag, wildcards=False) if comm else None
+    if comm is None or envelope is None:
         return None
-    return Send.of_object(known, envelope, what) if pickled else Send(known, envelope, what)
+    return OutgoingMessage(comm, envelope, buf, family, event.method.is_pickled)
 
 
-@TABLE.handles(MPI.Comm, "Send", "Ssend", "Bsend", "Rsend", "Isend", "Issend", "Ibsend", "Irsend")
-def send(
-    session: Session, call: Call, real: Real, comm: MPI.Comm, buf: Any, dest: Any, tag: Any = 0
-) -> Any:
-    message = prepare(session, comm, buf, dest, tag, pickled=call.method.islower())
+def send(session: Session, call: Caller, event: calls.SendCall) -> Any:
+    form = event.method.form
+    message = prepare(event, event.buf, event.dest, event.tag, event.method.family)
     if message is None:
-        return real(comm, buf, dest, tag)
-    session.admit(call, message.regions)
-    mode = call.method.lower()
-    if mode not in _NONBLOCKING:
-        return message.start(session, call, mode.removeprefix("i"), watched=True).request
-    wait_for_own(session, call, [message.start(session, call, mode, watched=False)])
-    return None
+        return pass_on(session, event)
+    if form == "persistent":
+        return make_persistent(session, call, message.regions, event, message.start_persistent)
+    session.tracker.admit(call, message.regions)
+    operation = message.start(session, call, is_blocking=form == "blocking")
+    return wait_for_own(session, call, [operation]) if form == "blocking" else operation.request
 
 
-@TABLE.handles(MPI.Comm, "send", "ssend", "bsend", "isend", "issend", "ibsend")
-def send_object(
-    session: Session, call: Call, real: Real, comm: MPI.Comm, obj: Any, dest: Any, tag: Any = 0
-) -> Any:
-    return send(session, call, real, comm, obj, dest, tag)
-
-
-@TABLE.handles(MPI.Comm, "Send_init", "Ssend_init", "Bsend_init", "Rsend_init")
-def send_init(
-    session: Session, call: Call, real: Real, comm: MPI.Comm, buf: Any, dest: Any, tag: Any = 0
-) -> Any:
-    message = prepare(session, comm, buf, dest, tag, pickled=False)
-    if message is None:
-        return real(comm, buf, dest, tag)
-
-    def start(session: Session, call: Call, launch: Callable[[], MPI.Request]) -> None:
-        message.launch(session, call, launch, watched=True)
-
-    return make_persistent(
-        session, call, message.regions, lambda: real(comm, buf, dest, tag), start
-    )
+HANDLERS: dict[Any, Any] = {calls.SendCall: send}

@@ -1,1 +1,1 @@
-"""What the ranks tell each other."""
+"""What ranks tell each other: messages to come, collectives to compare, and whom they wait for."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import marshal
@@ -11,18 +10,23 @@ from typing import Any
 
 from mpi4py import MPI
 
+from pytest_hpcinvariants.sanitizer.state import raw
+
 _TAGS = 30_000
 
 _tests = itertools.count()
-_unfinished: collections.deque[MPI.Request] = collections.deque()
 
 
 class Channel:
-    """Collective to make. Notes from one rank arrive in order, and never in a later test."""
+    """One test's notes. Those from one rank arrive in order, and never in a later test.
+
+    Every rank must make its channel at the same point, because the first one copies `COMM_WORLD`.
+    """
 
     def __init__(self) -> None:
         self.comm = _private_world()
-        self._tag = next(_tests) % _TAGS
+        self.rank, self.size, self.test_number = self.comm.rank, self.comm.size, next(_tests)
+        self._tag = self.test_number % _TAGS
         self._status = MPI.Status()
         self._listeners: dict[str, Callable[[int, Any], None]] = {}
         for age in (1, 2):
@@ -36,9 +40,9 @@ class Channel:
         """Never blocks. `data` is of built-in types, which marshal much faster than they pickle."""
         note = marshal.dumps((kind, data))
         for rank in ranks:
-            request = self.comm.Isend(note, rank, self._tag)
-            if not request.Test():
-                keep_until_done(request)
+            request = raw.isend(self.comm, note, rank, self._tag)
+            if not raw.test(request):
+                raw.keep_until_done(request)
 
     def communicator_for(self, group: MPI.Group) -> MPI.Intracomm:
         """Collective over `group`. Open MPI sends this call's tag as that of an ordinary
@@ -47,35 +51,27 @@ class Channel:
 
     def drain(self) -> None:
         """Hand the notes that have arrived to their listeners."""
-        while (note := self._receive(self._tag)) is not None:
-            kind, data = marshal.loads(note)
-            self._listeners[kind](self._status.source, data)
+        while self.take_one():
+            pass
+
+    def take_one(self) -> bool:
+        """Like `drain`, for one note. False if none has arrived."""
+        if (note := self._receive(self._tag)) is None:
+            return False
+        kind, data = marshal.loads(note)
+        self._listeners[kind](self._status.source, data)
+        return True
 
     def _receive(self, tag: int) -> bytearray | None:
-        probe, status = self.comm.Improbe, self._status
+        status = self._status
+        arguments = self.comm, MPI.ANY_SOURCE, tag, status
         # The first probe may only move a message from the transport to the queue.
-        message = probe(MPI.ANY_SOURCE, tag, status) or probe(MPI.ANY_SOURCE, tag, status)
+        message = raw.improbe(*arguments) or raw.improbe(*arguments)
         if message is None:
             return None
-        note = bytearray(status.count)
-        message.Recv(note)
+        note = bytearray(status.Get_count())
+        raw.receive_matched(message, note)
         return note
-
-
-def keep_until_done(request: MPI.Request) -> None:
-    """Take over a request that nobody will wait for, which keeps its buffer alive."""
-    for _ in range(min(2, len(_unfinished))):
-        oldest = _unfinished.popleft()
-        if not oldest.Test():
-            _unfinished.append(oldest)
-    _unfinished.append(request)
-
-
-def sends_are_done() -> bool:
-    pending = [each for each in _unfinished if not each.Test()]
-    _unfinished.clear()
-    _unfinished.extend(pending)
-    return not pending
 
 
 @functools.cache

@@ -1,8 +1,8 @@
 """Pairs each completed receive with the note that its sender sent ahead of the message.
 
 Messages with one communicator, source and tag form a stream, and MPI gives them to receives
-in the order in which those were posted. Calls from C can put a stream out of step, so a
-pair is trusted only if its size and first bytes agree.
+in the order in which those were posted. Calls that we do not see can put a stream out of step, so
+a pair is trusted only if its size and first bytes agree.
 """
 
 from __future__ import annotations
@@ -10,71 +10,84 @@ from __future__ import annotations
 import collections
 import heapq
 import itertools
-from collections.abc import Callable, Iterator
+import platform
+from collections.abc import Iterator
 from typing import Any
 
-from mpi4py import MPI
-
+from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.sanitizer.peers.channel import Channel
+from pytest_hpcinvariants.sanitizer.rules import messages
+from pytest_hpcinvariants.sanitizer.state import history
 from pytest_hpcinvariants.sanitizer.state.communicators import Communicator
+from pytest_hpcinvariants.sanitizer.state.finding_log import FindingLog
+from pytest_hpcinvariants.sanitizer.state.operations import Operation, Receive
 from pytest_hpcinvariants.sanitizer.state.records import (
-    Call,
+    Caller,
     Envelope,
-    Payload,
     Sent,
-    accepts,
+    Signature,
     patterns_for,
 )
 
+HOST = platform.node()
 
-class Receive:
-    def __init__(
-        self, call: Call, comm: Communicator, envelope: Envelope, payload: Payload | None
-    ) -> None:
-        self.call, self.comm, self.envelope, self.payload = call, comm, envelope, payload
-        self.serial = 0
-        #: What arrived. There is no size if MPI refused the message.
-        self.nbytes: int | None = None
-        self.head = b""
+#: A `Sent` in built-in types, with the first bytes of its message. Most are never unpacked.
+_Note = tuple[Any, bytes]
 
 
-class _Stream:
+class _MessageStream:
     def __init__(self) -> None:
-        self.notes: collections.deque[Sent] = collections.deque()
+        self.notes: collections.deque[_Note] = collections.deque()
         self.receives: list[tuple[int, Receive]] = []
         self.alias: int | None = None
         self.in_step = True
 
 
 class Matcher:
-    def __init__(self, channel: Channel, on_pair: Callable[[Sent, Receive, bool], None]) -> None:
-        """`on_pair` is also told whether the two certainly belong together."""
-        self._channel = channel
-        self._on_pair = on_pair
+    """Sends the notes for this rank's messages, and judges the messages that it receives."""
+
+    def __init__(self, channel: Channel, findings: FindingLog) -> None:
+        self._channel, self._findings = channel, findings
         self._serials = itertools.count()
-        self._streams: dict[Envelope, _Stream] = collections.defaultdict(_Stream)
-        self._posted: dict[Envelope, collections.OrderedDict[int, Receive]] = {}
+        self._streams: dict[Envelope, _MessageStream] = collections.defaultdict(_MessageStream)
+        self._posted: dict[Envelope, collections.OrderedDict[int, None]] = {}
         self._held_up: set[Envelope] = set()
         self._unfollowed: set[Envelope] = set()
+        self._announced: list[int] = []
+        #: By sender and serial: messages let go in a deadlock, and the finding if they caused it.
+        self.released: dict[tuple[int, int], Finding | None] = {}
+        #: By the id of a message that a matching probe returned, until it is received.
+        self.probed: dict[int, tuple[object, Receive]] = {}
+        #: The communicators that were freed, and by sender and serial the messages gone by then.
+        self.freed_keys: set[int] = set()
+        self.taken: set[tuple[int, int]] = set()
         channel.listen("sent", self._on_note)
         channel.listen("unsent", self._on_retraction)
 
     def announce(
-        self,
-        call: Call,
-        comm: Communicator,
-        envelope: Envelope,
-        payload: Payload | None,
-        head: bytes,
-        from_fixture: bool,
-    ) -> int:
-        """Send the note for a message, and give its serial."""
-        serial, (key, peer, tag) = next(self._serials), envelope
-        assert peer is not None
-        plain = payload and tuple(payload)
-        note = (tuple(call), serial, key, comm.alias, comm.name, tag, plain, head, from_fixture)
-        self._channel.tell((peer,), "sent", note)
-        return serial
+        self, send: Operation, signature: Signature | None, head: bytes, is_ready: bool
+    ) -> None:
+        """Send the note for a message, just before the message itself."""
+        assert send.envelope is not None
+        assert send.comm is not None
+        key, peer, tag = send.envelope
+        send.serial = next(self._serials)
+        plain, ready_at = (
+            signature and tuple(signature),
+            (HOST, history.now()) if is_ready else None,
+        )
+        from_fixture = send.fixture is not None
+        sent = (
+            tuple(send.call),
+            send.serial,
+            key,
+            send.comm.name,
+            tag,
+            plain,
+            from_fixture,
+            ready_at,
+        )
+        self._channel.tell((peer,), "sent", (sent, head, send.comm.alias))  # type: ignore[arg-type]
 
     def retract(self, envelope: Envelope, serial: int) -> None:
         key, peer, tag = envelope
@@ -82,63 +95,80 @@ class Matcher:
         self._channel.tell((peer,), "unsent", (key, tag, serial))
 
     def post(self, receive: Receive) -> None:
-        receive.serial = next(self._serials)
-        if receive.envelope not in self._posted:
-            self._posted[receive.envelope] = collections.OrderedDict()
-        self._posted[receive.envelope][receive.serial] = receive
+        receive.serial, receive.announced = next(self._serials), self._announced
+        self._posted.setdefault(receive.envelope, collections.OrderedDict())[receive.serial] = None
 
-    def complete(self, receive: Receive, source: int, tag: int) -> None:
-        """`source` is a rank of the receive's communicator."""
-        envelope = (receive.comm.key, receive.comm.members[source], tag)
-        heapq.heappush(self._streams[envelope].receives, (receive.serial, receive))
+    def show_posted(self) -> None:
+        """This rank does something from which others could learn that its receives are posted."""
+        if self._posted:
+            self._announced.append(history.now())
+            self._announced = []
+
+    def complete(self, receive: Receive, envelope: Envelope) -> None:
+        """`envelope` is that of the message which it got."""
+        stream = self._streams[envelope]
+        heapq.heappush(stream.receives, (receive.serial, receive))
         self._held_up.add(envelope)
-        if len(self._streams[envelope].notes) < len(self._streams[envelope].receives):
+        if receive.comm.may_share_key:  # a later note may show that the stream is two
             self._channel.drain()
+        while len(stream.notes) < len(stream.receives) and self._channel.take_one():
+            pass
         self.withdraw(receive)
         if envelope in self._held_up:
             self._pair(envelope)
 
     def withdraw(self, receive: Receive, may_have_matched: bool = False) -> None:
-        posted = self._posted[receive.envelope]
-        was_first = next(iter(posted)) == receive.serial
+        pattern, posted = receive.envelope, self._posted[receive.envelope]
+        was_first = None in pattern and next(iter(posted)) == receive.serial
         del posted[receive.serial]
         if not posted:
-            del self._posted[receive.envelope]
+            del self._posted[pattern]
         if may_have_matched:
-            self.lose_track(receive.envelope)
-        if was_first and None in receive.envelope:
-            for envelope in [each for each in self._held_up if accepts(receive.envelope, each)]:
+            self.lose_track(pattern)
+        if was_first:
+            for envelope in [each for each in self._held_up if pattern in patterns_for(each)]:
                 self._pair(envelope)
-        elif receive.envelope in self._held_up:
-            self._pair(receive.envelope)
+        elif pattern in self._held_up:
+            self._pair(pattern)
 
     def lose_track(self, pattern: Envelope) -> None:
         """A receive may take a message unseen, even of a stream that has not begun."""
         self._unfollowed.add(pattern)
 
+    def before_free(self, comm: Communicator) -> None:
+        """Note which messages are gone, while MPI can still be asked."""
+        self._channel.drain()
+        self.freed_keys.add(comm.key)
+        self.taken.update(
+            (note.call.rank, note.serial)
+            for note in self.unpaired()
+            if note.key == comm.key and not is_waiting(note, comm)
+        )
+
     def pair_all(self) -> None:
         """Pair the receives whose notes came late."""
         for envelope in list(self._held_up):
             self._pair(envelope)
+            if len(self._streams[envelope].receives) > len(self._streams[envelope].notes):
+                self._findings.stand_down("type-mismatch", "a message was sent out of sight")
 
     def unpaired(self) -> Iterator[Sent]:
         for stream in list(self._streams.values()):
-            yield from itertools.islice(stream.notes, len(stream.receives), None)
+            notes = itertools.islice(stream.notes, len(stream.receives), None)
+            yield from (_unpacked(sent) for sent, _ in notes)
 
-    def _on_note(self, source: int, fields: Any) -> None:
-        call, serial, key, alias, name, tag, payload, head, from_fixture = fields
-        payload = payload and Payload(*payload)
+    def _on_note(self, source: int, note: Any) -> None:
+        sent, head, alias = note
+        _, _, key, _, tag, _, _, _ = sent
         stream = self._streams[key, source, tag]
-        stream.notes.append(
-            Sent(Call(*call), serial, key, alias, name, tag, payload, head, from_fixture)
-        )
+        stream.notes.append((sent, head))
         stream.in_step &= stream.alias in (None, alias)
         stream.alias = alias
 
     def _on_retraction(self, source: int, fields: Any) -> None:
         key, tag, serial = fields
         stream = self._streams[key, source, tag]
-        kept = collections.deque(note for note in stream.notes if note.serial != serial)
+        kept = collections.deque(n for n in stream.notes if _unpacked(n[0]).serial != serial)
         stream.in_step &= len(kept) < len(stream.notes)
         stream.notes = kept
 
@@ -147,36 +177,46 @@ class Matcher:
         if self._unfollowed:
             stream.in_step &= self._unfollowed.isdisjoint(patterns_for(envelope))
         while stream.receives and stream.notes and self._is_next(envelope, stream.receives[0][0]):
-            note, receive = stream.notes.popleft(), heapq.heappop(stream.receives)[1]
-            if note.payload is not None and receive.nbytes is not None:
-                common = min(len(note.head), len(receive.head), receive.nbytes)
-                stream.in_step &= note.payload.nbytes() == receive.nbytes
-                stream.in_step &= note.head[:common] == receive.head[:common]
-            self._on_pair(note, receive, stream.in_step)
+            (sent, head), receive = stream.notes.popleft(), heapq.heappop(stream.receives)[1]
+            _, _, _, _, _, signature, _, ready_at = sent
+            if signature is not None and receive.nbytes is not None:
+                _, size, count, _, _ = signature
+                common = min(len(head), len(receive.head), receive.nbytes)
+                stream.in_step &= size * count == receive.nbytes
+                stream.in_step &= head[:common] == receive.head[:common]
+            if signature != receive.signature or ready_at or self.released or not stream.in_step:
+                self._judge(_unpacked(sent), receive, stream.in_step)
         if not stream.receives:
             self._held_up.discard(envelope)
 
+    def _judge(self, note: Sent, receive: Receive, is_certain: bool) -> None:
+        findings = self._findings
+        findings.add(self.released.pop((note.call.rank, note.serial), None))
+        if not is_certain:
+            findings.stand_down("type-mismatch", "a message had one of its ends out of sight")
+            return
+        if note.signature is not None and receive.signature is not None:
+            for rule in messages.OF_ONE_MESSAGE:
+                findings.add(rule(note.call, note.signature, receive.call, receive.signature))
+        if note.ready_at is not None:
+            host, time = note.ready_at
+            sent_at = time if host == HOST else history.NEVER
+            findings.add(messages.not_ready(note.call, sent_at, receive.call, receive.announced))
+
     def _is_next(self, envelope: Envelope, serial: int) -> bool:
         """False while an earlier receive, not yet complete, may have taken a message."""
-        if not self._posted:
-            return True
-        for pattern in patterns_for(envelope):
+        for pattern in patterns_for(envelope) if self._posted else ():
             if pattern in self._posted and next(iter(self._posted[pattern])) < serial:
                 return False
         return True
 
 
-def envelope_of(comm: Communicator, peer: Any, tag: Any, wildcards: bool) -> Envelope | None:
-    """None for `PROC_NULL`, and for arguments that MPI will refuse."""
-    if not (hasattr(peer, "__index__") and hasattr(tag, "__index__")):
-        return None
-    any_peer, any_tag = wildcards and peer == MPI.ANY_SOURCE, wildcards and tag == MPI.ANY_TAG
-    if not (any_peer or 0 <= peer < comm.size) or not (any_tag or tag >= 0):
-        return None
-    return comm.key, None if any_peer else comm.members[peer], None if any_tag else int(tag)
-
-
 def is_waiting(note: Sent, comm: Communicator) -> bool:
     """Whether MPI really has a message of the note's stream for us."""
-    source = comm.rank_of[note.call.rank]
-    return comm.comm.Iprobe(source, note.tag) or comm.comm.Iprobe(source, note.tag)
+    source = comm.rank_of.get(note.call.rank)
+    return source is not None and any(comm.comm.Iprobe(source, note.tag) for _ in range(2))
+
+
+def _unpacked(sent: Any) -> Sent:
+    call, serial, key, name, tag, signature, *rest = sent
+    return Sent(Caller(*call), serial, key, name, tag, signature and Signature(*signature), *rest)

@@ -3,22 +3,18 @@
 A rank whose threads are all blocked tells the others what it waits for. When those stalls
 form a deadlock, its lowest rank asks its members several times whether they still stand
 there. Each answers from inside its blocked call, so a slow or descheduled rank only delays
-the verdict, and any message that was on its way has long arrived.
+the finding, and any message that was on its way has long arrived.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import pickle
-import sys
-import threading
-import time
-from collections.abc import Callable, Collection, Mapping
-from types import FrameType
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from pytest_hpcinvariants.frames import is_stdlib_file
 from pytest_hpcinvariants.sanitizer.peers.channel import Channel
+from pytest_hpcinvariants.sanitizer.state import history
 from pytest_hpcinvariants.sanitizer.state.records import Stall
 
 _ROUNDS = 6
@@ -36,6 +32,8 @@ class _Inquiry:
 
 
 class StallBoard:
+    """The latest stall of each rank. `on_deadlock` is called on each rank that is in one."""
+
     def __init__(
         self,
         channel: Channel,
@@ -50,7 +48,7 @@ class StallBoard:
         self._has_news = False
         self._questions: list[tuple[int, float]] = []
         self._inquiry: _Inquiry | None = None
-        self._verdicts: list[Stalls] = []
+        self._deadlocks: list[Stalls] = []
         channel.listen("stall", self._on_stall)
         channel.listen("question", lambda rank, asked_at: self._questions.append((rank, asked_at)))
         channel.listen("answer", self._on_answer)
@@ -75,7 +73,7 @@ class StallBoard:
                 self._inquiry = None
             elif self._inquiry is None or self._inquiry.suspects != stuck:
                 self._inquiry = _Inquiry(stuck)
-        inquiry, now = self._inquiry, time.monotonic()
+        inquiry, now = self._inquiry, history.now() / 1e9
         if inquiry is None or inquiry.awaited or now < inquiry.asked_at + _ROUND_SECONDS:
             return
         if inquiry.rounds_left:
@@ -100,31 +98,9 @@ class StallBoard:
             self._inquiry.awaited.discard(rank)
 
     def _accept(self, stuck: Stalls) -> None:
-        if stuck not in self._verdicts:
-            self._verdicts.append(stuck)
+        if stuck not in self._deadlocks:
+            self._deadlocks.append(stuck)
             # All pass it on, so that it is ahead of whatever they send next.
             others = [rank for rank in stuck if rank != self._rank]
             self._channel.tell(others, "deadlock", pickle.dumps(stuck))
             self._on_deadlock(stuck)
-
-
-def other_threads_are_idle(blocked: Collection[int]) -> bool:
-    """Whether every thread but those with these idents waits, with no timeout, for another."""
-    frames = sys._current_frames()  # the only view of other threads that Python has
-    # Our own would make a cycle, which keeps the user's buffers exported after their call.
-    del frames[threading.get_ident()]
-    started = {thread.ident for thread in threading.enumerate()}
-    return None not in started and all(
-        ident in blocked or _waits_for_a_thread(frame) for ident, frame in frames.items()
-    )
-
-
-def _waits_for_a_thread(frame: FrameType) -> bool:
-    code = frame.f_code
-    if not is_stdlib_file(code.co_filename):
-        return False
-    if code.co_filename.endswith("futures/thread.py"):
-        return code.co_name == "_worker"
-    is_wait = code.co_name in ("wait", "join", "_wait_for_tstate_lock")
-    is_threading = code.co_filename.endswith("/threading.py")
-    return is_wait and is_threading and frame.f_locals.get("timeout") in (None, -1)

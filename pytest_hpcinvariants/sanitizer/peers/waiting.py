@@ -14,17 +14,23 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from pytest_hpcinvariants.findings import Finding, is_ignored
-from pytest_hpcinvariants.sanitizer.peers.channel import sends_are_done
-from pytest_hpcinvariants.sanitizer.peers.stalls import StallBoard, Stalls, other_threads_are_idle
+from pytest_hpcinvariants.sanitizer.peers.channel import Channel
+from pytest_hpcinvariants.sanitizer.peers.comparisons import Comparisons
+from pytest_hpcinvariants.sanitizer.peers.matching import Matcher
+from pytest_hpcinvariants.sanitizer.peers.stalls import StallBoard, Stalls
+from pytest_hpcinvariants.sanitizer.peers.windows import held_locks
 from pytest_hpcinvariants.sanitizer.rules import deadlock
+from pytest_hpcinvariants.sanitizer.state import history
+from pytest_hpcinvariants.sanitizer.state.finding_log import FindingLog
+from pytest_hpcinvariants.sanitizer.state.in_flight import InFlight
 from pytest_hpcinvariants.sanitizer.state.operations import Operation
-from pytest_hpcinvariants.sanitizer.state.records import Blocked, Call, Need, Stall
-
-if TYPE_CHECKING:
-    from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state.progress import Progress
+from pytest_hpcinvariants.sanitizer.state.raw import kept_are_done
+from pytest_hpcinvariants.sanitizer.state.records import Blocked, Caller, Need, Stall
+from pytest_hpcinvariants.sanitizer.state.threads import OtherThreads
 
 #: A held send is let go after this long, since its receiver may be where we cannot see it.
 PATIENCE_SECONDS = 3.0
@@ -37,138 +43,174 @@ _NAP_SECONDS = 1e-4
 _POLLS_A_NAP = 16
 _MAX_UNRECEIVED_SHOWN = 3
 
-# Bound now: tests replace them.
-_now, _sleep = time.monotonic, time.sleep
+sleep = time.sleep  # bound now: tests replace it
 
+#: A need of None is one that we cannot judge.
 Needs = Callable[[], Iterable[Need | None]]
 
 
+def seconds() -> float:
+    return history.now() / 1e9
+
+
 @dataclasses.dataclass
-class _Wait:
-    call: Call | None
+class BlockedThread:
+    """A thread that has waited for a while. With no call, it has finished the test."""
+
+    call: Caller | None
     needs: Needs
     needs_all: bool
-    has_polled: bool = False
+    is_polling: bool = False
+    since: float = dataclasses.field(default_factory=seconds)
+    next_tick: float = 0.0
+    has_ticked: bool = False
     deadlock: Finding | None = None
 
 
+@dataclasses.dataclass
 class Waiting:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._board = StallBoard(session.channel, deadlock.stuck_among, self._on_deadlock)
-        self._waits: dict[int, _Wait] = {}
+    """Every handler runs with `lock` held, and gives it up only in `until` and `unlocked`."""
+
+    channel: Channel
+    progress: Progress
+    findings: FindingLog
+    in_flight: InFlight
+    matcher: Matcher
+    comparisons: Comparisons
+
+    def __post_init__(self) -> None:
+        self.lock = threading.RLock()
+        self.threads = OtherThreads()
+        #: A deadlock has ended a call of this rank, and left some rank's comparison half done.
+        self.owes_comparison = False
+        #: Given the number of blocked threads: whether compiled code has threads besides.
+        self.has_unseen_threads: Callable[[int], bool] = lambda blocked: False
+        self._board = StallBoard(self.channel, deadlock.stuck_among, self._on_deadlock)
+        self._blocked: dict[int, BlockedThread] = {}
         self._patience_left = _TIMES_PATIENT
         self._awaits_released = False
-        #: A deadlock has ended a call of this rank, and left some rank's meeting half done.
-        self.owes_meeting = False
-        #: By sender and serial: messages let go in a deadlock, and the finding if they caused it.
-        self.released: dict[tuple[int, int], Finding | None] = {}
 
     def holds_sends(self) -> bool:
         # Or a loop of unreceived messages would be found to be a deadlock again and again.
-        self._awaits_released = self._awaits_released and not sends_are_done()
+        self._awaits_released = self._awaits_released and not kept_are_done()
         is_on = self._patience_left > 0 and not (self._awaits_released or is_ignored("deadlock"))
-        return is_on and self._session.owner is None and not self._session.has_failed
+        return is_on and self.progress.fixture is None and not self.progress.has_failed
+
+    def unlocked(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Make a real call that may block, while other threads make theirs."""
+        self.lock.release()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.lock.acquire()
 
     def until(
         self,
-        call: Call | None,
+        call: Caller | None,
         poll: Callable[[], object],
         needs: Needs,
         needs_all: bool = True,
         operations: Sequence[Operation] = (),
     ) -> None:
-        """Poll, with the lock held, until the answer is true. With no call, the test is over.
-
-        A need of None is one that we cannot judge.
-        """
-        lock, start = self._session.lock, _now()
-        while (waited := _now() - start) < _QUIET_SECONDS:
-            with lock:
-                if poll():
-                    return
-            if waited > _SPIN_SECONDS:
-                os.sched_yield()  # ranks often outnumber cores
-        wait = _Wait(call, needs, needs_all)
-        with lock:
-            self._waits[threading.get_ident()] = wait
+        """Poll until the answer is true, or raise what is found meanwhile."""
+        if poll():
+            return
+        start = seconds()
+        while (waited := seconds() - start) < _QUIET_SECONDS:
+            if waited > _SPIN_SECONDS or self.threads.have_called:
+                self.unlocked(os.sched_yield)  # ranks often outnumber cores
+            if poll():
+                return
+        blocked = BlockedThread(call, needs, needs_all)
         try:
-            self._wait_long(wait, poll, operations)
-        finally:
-            with lock:
-                self._waits.pop(threading.get_ident(), None)
-                if call is not None and not self._session.is_closed:
-                    self._board.publish(None)
-                    self._session.channel.drain()  # a verdict may be what ended the wait
-
-    def _wait_long(
-        self, wait: _Wait, poll: Callable[[], object], operations: Sequence[Operation]
-    ) -> None:
-        session = self._session
-        next_tick, give_up = _now(), _now() + PATIENCE_SECONDS
-        for polls in itertools.count(1):
-            with session.lock:
-                session.found(wait.deadlock)
-                if wait.deadlock is None and poll():
+            for polls in itertools.count(1):
+                if blocked.deadlock is None and poll():
                     return
-                if (now := _now()) >= next_tick and not session.is_closed:
-                    if now > give_up and any(each.is_held for each in operations):
-                        self._patience_left -= 1
-                        for operation in operations:
-                            operation.let_go()
-                    self._tick(wait)
-                    # With thousands of requests a tick is slow, and must not crowd out progress.
-                    next_tick = now + max(_TICK_SECONDS, _IDLE_FACTOR * (_now() - now))
-            if session.findings and wait.call is not None and not session.is_closed:
-                session.raise_findings()
-            if polls % _POLLS_A_NAP == 0:
-                _sleep(_NAP_SECONDS)
+                self._lose_patience(blocked, operations)
+                self.tick(blocked)
+                self.unlocked(sleep, 0 if polls % _POLLS_A_NAP else _NAP_SECONDS)
+        finally:
+            self.unblock()
 
-    def _tick(self, wait: _Wait) -> None:
-        session = self._session
-        session.channel.drain()
-        session.judge_meetings()
-        wait.has_polled = True
-        # Only when each thread has just seen for itself that it is still blocked.
-        if all(each.has_polled for each in self._waits.values()):
-            for each in self._waits.values():
-                each.has_polled = False
-            self._board.step(self._stall())
+    def tick(self, blocked: BlockedThread) -> None:
+        """Call it often from a thread that has just seen that it is still blocked."""
+        if self.progress.is_over:
+            return
+        self._blocked[threading.get_ident()] = blocked
+        if (now := seconds()) >= blocked.next_tick:
+            self.channel.drain()
+            self.comparisons.advance_all()
+            blocked.has_ticked = True
+            # Only when each thread has just seen for itself that it is still blocked.
+            if all(each.has_ticked for each in self._blocked.values()):
+                for each in self._blocked.values():
+                    each.has_ticked = False
+                self._board.step(self._stall(now - blocked.since))
+            # With thousands of requests a tick is slow, and must not crowd out progress.
+            blocked.next_tick = now + max(_TICK_SECONDS, _IDLE_FACTOR * (seconds() - now))
+        self.findings.add(blocked.deadlock)
+        if blocked.call is not None:
+            self.findings.raise_errors()
 
-    def _stall(self) -> Stall | None:
-        session = self._session
-        if session.has_failed or is_ignored("deadlock") or not other_threads_are_idle(self._waits):
+    def unblock(self) -> None:
+        """This thread goes on."""
+        blocked = self._blocked.pop(threading.get_ident(), None)
+        if blocked is not None and blocked.call is not None and not self.progress.is_over:
+            self._board.publish(None)
+            self.channel.drain()  # a deadlock of held sends may be what ended the wait
+
+    def _lose_patience(self, blocked: BlockedThread, operations: Sequence[Operation]) -> None:
+        if seconds() - blocked.since < PATIENCE_SECONDS:
+            return
+        if any(each.is_held for each in operations):
+            self._patience_left -= 1
+            why = f"a send went ahead after waiting {PATIENCE_SECONDS:g} s for its receiver"
+            self.findings.stand_down("deadlock", why)
+            for operation in operations:
+                operation.let_go()
+
+    def _stall(self, waited: float) -> Stall | None:
+        # After a failure the runner ends whoever waits, unless the ranks are to end together.
+        if (self.progress.has_failed and not self.owes_comparison) or is_ignored("deadlock"):
             return None
-        blocked = []
-        for wait in self._waits.values():
-            if wait.call is not None:
-                needs = list(wait.needs())
+        busy = self.threads.busy(self._blocked, waited)
+        if busy is None and self.has_unseen_threads(len(self._blocked)):
+            busy = "of compiled code"
+        if busy is not None:
+            if waited > PATIENCE_SECONDS - 0.5:
+                self.findings.stand_down("deadlock", f"another thread ({busy}) may call MPI")
+            return None
+        calls = []
+        for each in self._blocked.values():
+            if each.call is not None:
+                needs = list(each.needs())
                 known = tuple(filter(None, needs))
-                if wait.deadlock or not known or (None in needs and not wait.needs_all):
+                if each.deadlock or not known or (None in needs and not each.needs_all):
                     return None
-                blocked.append(Blocked(wait.call, known, wait.needs_all))
-        pending = list(filter(None, map(Operation.need, session.in_flight.operations)))
+                calls.append(Blocked(each.call, known, each.needs_all, each.is_polling))
+        pending = list(filter(None, map(Operation.need, self.in_flight.operations)))
         sends = [need.envelope for need in pending if need.kind == "send"]
         return Stall(
-            tuple(blocked),
+            tuple(calls),
             frozenset([*sends, *((key, peer, None) for key, peer, _ in sends)]),
             frozenset(need.envelope for need in pending if need.kind == "receive"),
-            dict(session.meetings.entered),
-            tuple(itertools.islice(session.matcher.unpaired(), _MAX_UNRECEIVED_SHOWN)),
-            session.calls_made,
+            held_locks(),
+            dict(self.comparisons.entered),
+            tuple(itertools.islice(self.matcher.unpaired(), _MAX_UNRECEIVED_SHOWN)),
+            self.progress.steps,
         )
 
     def _on_deadlock(self, stuck: Stalls) -> None:
-        session, finding = self._session, deadlock.deadlock(stuck)
+        finding = deadlock.deadlock(stuck)
         if held := deadlock.held_sends(stuck):
             self._awaits_released = True
-            self.released |= {
+            self.matcher.released |= {
                 send: finding if on_cycle else None for send, on_cycle in held.items()
             }
-            for operation in session.in_flight.operations:
+            for operation in self.in_flight.operations:
                 operation.let_go()
-        elif stuck[session.rank].calls_made == session.calls_made:
-            for wait in self._waits.values():
-                if wait.call is not None:
-                    wait.deadlock = finding
-                    self.owes_meeting |= deadlock.has_collective(stuck)
+        elif stuck[self.channel.rank].steps == self.progress.steps:
+            for blocked in self._blocked.values():
+                if blocked.call is not None:
+                    blocked.deadlock = finding
+                    self.owes_comparison |= deadlock.has_collective(stuck)

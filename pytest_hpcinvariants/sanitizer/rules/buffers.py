@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
-from pytest_hpcinvariants.sanitizer.state.records import RAW, Call
+from pytest_hpcinvariants.sanitizer.state.records import CHAR, RAW, Caller
+from pytest_hpcinvariants.sanitizer.state.regions import Region
 from pytest_hpcinvariants.units import format_size
-
-if TYPE_CHECKING:
-    from pytest_hpcinvariants.sanitizer.state.regions import Region
 
 # A complex number is two reals, and few MPI libraries have a type for float16.
 _STAND_INS = {
@@ -21,7 +17,7 @@ _STAND_INS = {
 }
 
 
-def out_of_bounds(call: Call, region: Region) -> Finding | None:
+def out_of_bounds(call: Caller, region: Region) -> Finding | None:
     if region.is_inside:
         return None
     low, high = region.low - region.base, region.high - region.base
@@ -35,12 +31,12 @@ def out_of_bounds(call: Call, region: Region) -> Finding | None:
     )
 
 
-def contradicted_dtype(call: Call, region: Region) -> Finding | None:
+def contradicted_dtype(call: Caller, region: Region) -> Finding | None:
     runs = region.types.runs
     if region.datatype is None or not runs or len(runs) > 1 or not region.nbytes:
         return None
     stated, held = runs[0][0], region.element
-    if held is None or RAW in (stated, held) or _stored_as(stated) == _stored_as(held):
+    if not contradicts(stated, held):
         return None
     return finding(
         "type-mismatch",
@@ -51,7 +47,7 @@ def contradicted_dtype(call: Call, region: Region) -> Finding | None:
     )
 
 
-def overlapping_itself(call: Call, region: Region) -> Finding | None:
+def overlapping_itself(call: Caller, region: Region) -> Finding | None:
     if not (region.writes and region.footprint.overlaps_itself):
         return None
     return finding(
@@ -66,7 +62,7 @@ def overlapping_itself(call: Call, region: Region) -> Finding | None:
 OF_ONE_BUFFER = (contradicted_dtype, out_of_bounds, overlapping_itself)
 
 
-def aliased(call: Call, first: Region, second: Region) -> Finding | None:
+def aliased(call: Caller, first: Region, second: Region) -> Finding | None:
     if not ((first.writes or second.writes) and first.overlaps(second)):
         return None
     return finding(
@@ -77,7 +73,7 @@ def aliased(call: Call, first: Region, second: Region) -> Finding | None:
     )
 
 
-def overlap(call: Call, region: Region, earlier: Call, pending: Region) -> Finding:
+def overlap(call: Caller, region: Region, earlier: Caller, pending: Region) -> Finding:
     return finding(
         "buffer-overlap",
         f"rank {call.rank} gives MPI bytes that a pending {earlier.method} is still using",
@@ -86,7 +82,7 @@ def overlap(call: Call, region: Region, earlier: Call, pending: Region) -> Findi
     )
 
 
-def changed_in_flight(start: Call, end: Call, region: Region, position: int) -> Finding:
+def changed_in_flight(start: Caller, end: Caller, region: Region, position: int) -> Finding:
     index = region.index_of(position) if position >= 0 else None
     where = f", first at index {list(index)}" if index else ""
     role = "receive" if region.writes else "send"
@@ -97,6 +93,12 @@ def changed_in_flight(start: Call, end: Call, region: Region, position: int) -> 
         "The buffer belongs to MPI between these two calls, though a small message may hide "
         f"that. Complete the operation before the write, or use another array to {role}.",
     )
+
+
+def contradicts(stated: str, held: str | None) -> bool:
+    """Whether an array of `held` cannot be meant as elements of the `stated` type."""
+    is_raw = held is None or stated in (RAW, CHAR) or held == RAW
+    return not is_raw and _stored_as(stated) != _stored_as(held or "")
 
 
 def _stored_as(element: str) -> str:
@@ -112,6 +114,6 @@ def _array(region: Region) -> str:
 
 
 def _use(region: Region) -> str:
-    payload = region.payload
-    what = describe(payload) if isinstance(payload.count_, int) else format_size(region.nbytes)
+    signature = region.signature
+    what = describe(signature) if isinstance(signature.count_, int) else format_size(region.nbytes)
     return f"{'writes' if region.writes else 'reads'} {what}"

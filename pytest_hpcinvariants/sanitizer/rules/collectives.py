@@ -2,67 +2,121 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import collections
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.sanitizer.rules.messages import order_mismatch, types_differ
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
-from pytest_hpcinvariants.sanitizer.state.records import Call, Collective
+from pytest_hpcinvariants.sanitizer.state.records import Caller, Participant, Signature
 from pytest_hpcinvariants.wording import format_ranks
 
+#: What the ranks disagree on, the calls and what to say of each, and the advice.
+_Disagreement = tuple[str, Iterable[tuple[Caller, str]], str]
+_Blocks = dict[tuple[int, int], list[Signature | None]]
 
-def mismatch(parts: Sequence[Collective], comm_name: str) -> Finding | None:
-    """`parts` is in the order of the communicator's ranks."""
-    name = parts[0].name
 
-    def disagreement(what: str, sides: Iterable[tuple[Call, str]], advice: str) -> Finding:
-        if failed := [part.call.rank for part in parts if part.after_failure]:
-            advice = f"The likely cause: {format_ranks(failed)} had already failed."
-        headline = f"the ranks of {comm_name} disagree on {what}"
-        return finding("collective-mismatch", headline, sides, advice)
+@functools.lru_cache(maxsize=64)  # a solver makes the same few calls over and over
+def mismatch(participants: tuple[Participant, ...], comm_name: str) -> Finding | None:
+    by_rank = {each.call.rank: each for each in participants}
+    found = _other_call(participants) or _other_setting(by_rank) or _other_data(by_rank)
+    if found is None or isinstance(found, Finding):
+        return found
+    what, sides, advice = found
+    if failed := [each.call.rank for each in participants if each.has_failed]:
+        advice = f"The likely cause: {format_ranks(failed)} had already failed."
+    headline = f"the ranks of {comm_name} disagree on {what}"
+    return finding("collective-mismatch", headline, sides, advice)
 
-    if any(part.name != name for part in parts):
-        return disagreement(
-            "which collective comes next",
-            [(part.call, "") for part in parts],
-            "Every rank must make the same collective calls in the same order. Look for one "
-            "under a condition, or in a loop, that differs between ranks.",
-        )
-    for field in ("root", "op"):
-        if len({getattr(part, field) for part in parts}) > 1:
-            return disagreement(
-                f"the {field} of {name}",
-                [(part.call, f"has {field}={getattr(part, field)}") for part in parts],
-                f"Every rank must give the same {field}.",
-            )
-    receivers = _distinct(parts, "received", "sent")
-    for source in _distinct(parts, "sent", "received"):
-        for to in receivers:
-            sender, receiver = parts[source], parts[to]
-            sent, wanted = sender.sent, receiver.received
-            assert sent is not None
-            assert wanted is not None
-            is_type = types_differ(sent, wanted, to, source)
-            if is_type or sent.nbytes(to) != wanted.nbytes(source):
-                return disagreement(
-                    f"the {'type' if is_type else 'count'} in {name}",
-                    [
-                        (sender.call, f"sends {describe(sent, to)} to rank {receiver.call.rank}"),
-                        (receiver.call, f"expects {describe(wanted, source)} from it"),
-                    ],
-                    "In a collective, each rank must expect exactly what is sent to it.",
+
+def _other_call(participants: Sequence[Participant]) -> _Disagreement | None:
+    if len({each.part.name for each in participants}) == 1:
+        return None
+    return (
+        "which collective comes next",
+        [(each.call, "") for each in participants],
+        "Every rank must make the same collective calls in the same order. Look for one under a "
+        "condition, or in a loop, that differs between ranks.",
+    )
+
+
+def _other_setting(by_rank: Mapping[int, Participant]) -> _Disagreement | None:
+    claims = {(each.part.agrees_with, each.part.settings): each for each in by_rank.values()}
+    for (ranks, settings), claimant in claims.items():
+        for name, _ in settings:
+            group = [by_rank[rank] for rank in ranks or by_rank]
+            values = [dict(each.part.settings).get(name) for each in group]
+            if len(set(values) - {None}) > 1:
+                sides = zip((each.call for each in group), values, strict=True)
+                return (
+                    f"the {name} of {claimant.part.name}",
+                    [(call, f"has {name}={value}") for call, value in sides],
+                    f"Every rank {'of a group ' if ranks else ''}must give the same {name}.",
                 )
-            if wrong_order := order_mismatch(sender.call, sent, receiver.call, wanted):
-                return wrong_order
     return None
 
 
-def _distinct(parts: Sequence[Collective], side: str, other_side: str) -> list[int]:
-    """The ranks that have this side, less repeats where the other side treats all ranks alike."""
-    others = filter(None, (getattr(part, other_side) for part in parts))
-    is_uniform = all(isinstance(payload.count_, int) for payload in others)
-    ranks: dict[object, int] = {}
-    for rank, part in enumerate(parts):
-        if (payload := getattr(part, side)) is not None:
-            ranks.setdefault(payload if is_uniform else rank, rank)
-    return list(ranks.values())
+def _other_data(by_rank: Mapping[int, Participant]) -> _Disagreement | Finding | None:
+    sent: _Blocks = collections.defaultdict(list)
+    wanted: _Blocks = collections.defaultdict(list)
+    for rank, (_, part, _) in by_rank.items():
+        for index, peer in enumerate(part.destinations):
+            if peer is not None:
+                sent[rank, peer].append(part.sent and part.sent.block(index))
+        for index, peer in enumerate(part.sources):
+            if peer is not None:
+                wanted[peer, rank].append(part.received and part.received.block(index))
+    for edge in sorted({*sent, *wanted}):
+        sender, receiver = by_rank[edge[0]], by_rank[edge[1]]
+        if len(sent[edge]) != len(wanted[edge]):
+            return _other_peers(by_rank, sender, receiver, len(sent[edge]), len(wanted[edge]))
+        # Two ranks can be neighbours on both sides. Libraries differ in how they pair those.
+        ours, theirs = (sorted(filter(None, s[edge]), key=_size) for s in (sent, wanted))
+        for given, expected in zip(ours, theirs, strict=False):
+            if found := _other_block(sender, given, receiver.call, expected):
+                return found
+    return None
+
+
+def _other_peers(
+    by_rank: Mapping[int, Participant], sender: Participant, receiver: Participant, *counts: int
+) -> _Disagreement:
+    name = sender.part.name
+    if sender.part.root_given is not None:
+        return (
+            f"the root of {name}",
+            [(each.call, f"has root={each.part.root_given}") for each in by_rank.values()],
+            "On an intercommunicator the root gives MPI.ROOT and the rest of its group "
+            "MPI.PROC_NULL. All of the other group give the root's rank in its own group.",
+        )
+    to, source = receiver.call.rank, sender.call.rank
+    return (
+        f"who is whose neighbour in {name}",
+        [
+            (sender.call, f"has rank {to} as a destination {counts[0]} times"),
+            (receiver.call, f"has rank {source} as a source {counts[1]} times"),
+        ],
+        "Each edge must be given at both its ends.",
+    )
+
+
+def _other_block(
+    sender: Participant, sent: Signature, receiver: Caller, wanted: Signature
+) -> _Disagreement | Finding | None:
+    in_c = bool(sender.call.compiled and receiver.compiled)
+    is_type = types_differ(sent, wanted, in_c)
+    if not is_type and sent.nbytes == wanted.nbytes:
+        return order_mismatch(sender.call, sent, receiver, wanted)
+    return (
+        f"the {'type' if is_type else 'count'} in {sender.part.name}",
+        [
+            (sender.call, f"sends {describe(sent, in_c)} to rank {receiver.rank}"),
+            (receiver, f"expects {describe(wanted, in_c)} from it"),
+        ],
+        "In a collective, each rank must expect exactly what is sent to it.",
+    )
+
+
+def _size(signature: Signature) -> tuple[int, str]:
+    return signature.nbytes, str(signature.runs)

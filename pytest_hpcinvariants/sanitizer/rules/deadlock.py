@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.findings import Finding, Severity
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
-from pytest_hpcinvariants.sanitizer.state.records import Blocked, Call, Need, Stall, patterns_for
+from pytest_hpcinvariants.sanitizer.state.records import Blocked, Caller, Need, Stall, patterns_for
 from pytest_hpcinvariants.wording import format_ranks
 
 Stalls = Mapping[int, Stall]
@@ -72,7 +72,7 @@ def deadlock(stuck: Stalls) -> Finding:
         sides += [
             (
                 note.call,
-                f"sent {describe(note.payload)} with tag {note.tag}, unreceived by rank {rank}",
+                f"sent {describe(note.signature)} with tag {note.tag}, unreceived by rank {rank}",
             )
             for rank in ranks
             for note in stuck[rank].unreceived
@@ -80,7 +80,11 @@ def deadlock(stuck: Stalls) -> Finding:
         ]
     if cycle and finished:
         advice = f"Finished the test: {format_ranks(finished)}. {advice}"
-    return finding("deadlock", headline, sides, advice, other_ranks=finished)
+    # That a loop around Test is a wait, we have only read from its source.
+    methods = [blocked.call.method.lower() for stall in stuck.values() for blocked in stall.blocked]
+    is_inferred = held_sends(stuck) and any(method.startswith("test") for method in methods)
+    severity: Severity = "warning" if is_inferred else "error"
+    return finding("deadlock", headline, sides, advice, severity, finished)
 
 
 def _can_return(blocked: Blocked, stalls: Stalls, stuck: Stalls) -> bool:
@@ -89,8 +93,12 @@ def _can_return(blocked: Blocked, stalls: Stalls, stuck: Stalls) -> bool:
 
 
 def _can_be_met(need: Need, stalls: Stalls, stuck: Stalls) -> bool:
-    if need.kind == "collective" and (absent := _absent(need, stalls)):
+    if need.kind == "lock":
+        return not _holders(need, stuck)
+    if need.kind in ("collective", "start") and (absent := _absent(need, stalls)):
         return not any(peer in stuck for peer in absent)
+    if need.kind == "start":  # all have started it, and it is under way
+        return True
     return any(peer not in stuck or _is_under_way(need, peer, stuck[peer]) for peer in _peers(need))
 
 
@@ -112,6 +120,13 @@ def _absent(need: Need, stalls: Stalls) -> list[int]:
     ]
 
 
+def _holders(need: Need, stuck: Stalls) -> list[int]:
+    """The ranks whose locks keep this one out."""
+    key, target, is_exclusive = need.envelope
+    in_the_way = {(key, target, 1), (key, target, 0 if is_exclusive else 1)}
+    return [rank for rank, stall in stuck.items() if not stall.locks.isdisjoint(in_the_way)]
+
+
 def _peers(need: Need) -> list[int]:
     if need.envelope[1] is not None:
         return [need.envelope[1]]
@@ -119,7 +134,9 @@ def _peers(need: Need) -> list[int]:
 
 
 def _awaited(need: Need, stuck: Stalls) -> list[int]:
-    peers = (need.kind == "collective" and _absent(need, stuck)) or _peers(need)
+    if need.kind == "lock":
+        return _holders(need, stuck)
+    peers = (need.kind in ("collective", "start") and _absent(need, stuck)) or _peers(need)
     return [peer for peer in peers if peer in stuck]
 
 
@@ -148,20 +165,24 @@ def _path(graph: Mapping[int, list[int]], start: int | None, goal: int) -> list[
     return paths.get(goal, [])
 
 
-def _sides(stall: Stall, stuck: Stalls) -> Iterator[tuple[Call, str]]:
+def _sides(stall: Stall, stuck: Stalls) -> Iterator[tuple[Caller, str]]:
     for blocked in stall.blocked:
         if any(need.call != blocked.call for need in blocked.needs):
-            yield blocked.call, "is blocked"
+            yield blocked.call, "polls in vain" if blocked.is_polling else "is blocked"
         for need in blocked.needs:
-            if not (awaited := _awaited(need, stuck)):
-                continue
-            _, peer, tag = need.envelope
-            who = format_ranks(awaited)
-            with_tag = "any tag" if tag is None else f"tag {tag}"
-            if need.kind == "collective":
-                remark = f"waits for {who} to join it"
-            elif need.kind == "send":
-                remark = f"waits for {who} to receive {with_tag}"
-            else:
-                remark = f"waits for {'any rank' if peer is None else who} to send {with_tag}"
-            yield need.call, f"{remark} on {need.comm_name}"
+            if awaited := _awaited(need, stuck):
+                yield need.call, f"{_remark(need, format_ranks(awaited))} on {need.comm_name}"
+
+
+def _remark(need: Need, who: str) -> str:
+    _, peer, tag = need.envelope
+    with_tag = "any tag" if tag is None else f"tag {tag}"
+    return {
+        "send": f"waits for {who} to receive {with_tag}",
+        "receive": f"waits for {'any rank' if peer is None else who} to send {with_tag}",
+        "collective": f"waits for {who} to join it",
+        "start": f"waits for {who} to start it too",
+        "lock": f"waits for {who} to unlock rank {peer}",
+        "post": f"waits for {who} to Post for it",
+        "complete": f"waits for {who} to Complete",
+    }[need.kind]

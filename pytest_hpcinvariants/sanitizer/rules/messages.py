@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
-from pytest_hpcinvariants.sanitizer.state.records import PICKLE, RAW, Call, Payload, Runs
+from pytest_hpcinvariants.sanitizer.state.records import CHAR, PICKLE, RAW, Caller, Runs, Signature
 
 # Signatures repeat, and have fewer runs than half of this.
 _MAX_STEPS = 256
 _ORDERS = {"C": "C-ordered", "F": "Fortran-ordered"}
 
 
-def type_mismatch(sender: Call, sent: Payload, receiver: Call, wanted: Payload) -> Finding | None:
-    if not types_differ(sent, wanted):
+def type_mismatch(
+    sender: Caller, sent: Signature, receiver: Caller, wanted: Signature
+) -> Finding | None:
+    in_c = bool(sender.compiled and receiver.compiled)
+    if not types_differ(sent, wanted, in_c):
         return None
-    advice = "MPI converts nothing: the bytes are read as the other type. Use one dtype for both."
+    advice = "MPI converts nothing: the bytes are read as the other type. Use one type for both."
     if PICKLE in (sent.runs, wanted.runs):
         advice = "Pair send with recv, which pickle objects, or Send with Recv, which move arrays."
     return finding(
         "type-mismatch",
         f"rank {receiver.rank} receives another type than rank {sender.rank} sent",
-        [(receiver, f"expects {describe(wanted)}"), (sender, f"sent {describe(sent)}")],
+        [(receiver, f"expects {describe(wanted, in_c)}"), (sender, f"sent {describe(sent, in_c)}")],
         advice,
     )
 
 
-def order_mismatch(sender: Call, sent: Payload, receiver: Call, wanted: Payload) -> Finding | None:
+def order_mismatch(
+    sender: Caller, sent: Signature, receiver: Caller, wanted: Signature
+) -> Finding | None:
     if sent.matrix is None or wanted.matrix is None or sent.matrix[0] == wanted.matrix[0]:
         return None
     (order, shape), (wanted_order, wanted_shape) = sent.matrix, wanted.matrix
@@ -50,15 +55,30 @@ def order_mismatch(sender: Call, sent: Payload, receiver: Call, wanted: Payload)
     )
 
 
+def not_ready(
+    sender: Caller, sent_at: int, receiver: Caller, announced: Sequence[int]
+) -> Finding | None:
+    """`announced` has the time of the first call after the posting that others could notice."""
+    if (announced and announced[0] <= sent_at) or "sendrecv" in receiver.method.lower():
+        return None
+    return finding(
+        "ready-send",
+        f"rank {sender.rank} makes a ready send with nothing to say that its receive is posted",
+        [(sender, "may come too early"), (receiver, "receives the message")],
+        "MPI may drop such a message. Use Send, or post the receive with Irecv and then tell the "
+        "sender, as with a Barrier.",
+    )
+
+
 #: The rules that a send and its receive can break together.
 OF_ONE_MESSAGE = (type_mismatch, order_mismatch)
 
 
-def types_differ(sent: Payload, wanted: Payload, to: int = 0, source: int = 0) -> bool:
-    """Compares as far as the shorter goes. Raw bytes match anything."""
+def types_differ(sent: Signature, wanted: Signature, in_c: bool = False) -> bool:
+    """Compares as far as the shorter goes. Bytes match anything, as do chars unless `in_c`."""
     if not sent.runs or not wanted.runs or sent.runs == wanted.runs:
         return False
-    ours, theirs = _runs(sent.runs, sent.items(to)), _runs(wanted.runs, wanted.items(source))
+    ours, theirs = _runs(sent.runs, sent.items), _runs(wanted.runs, wanted.items)
     name = other_name = ""
     left = other_left = 0
     for _ in range(_MAX_STEPS):
@@ -66,7 +86,7 @@ def types_differ(sent: Payload, wanted: Payload, to: int = 0, source: int = 0) -
             name, left = next(ours, (RAW, 0))
         if not other_left:
             other_name, other_left = next(theirs, (RAW, 0))
-        if RAW in (name, other_name):
+        if RAW in (name, other_name) or (CHAR in (name, other_name) and not in_c):
             break
         if name != other_name:
             return True

@@ -1,26 +1,17 @@
-"""Rules about what one-sided calls do to their target's window."""
+"""Rules about what one one-sided call does to its target. `conflicts` has those about two."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.sanitizer.rules.buffers import contradicts
 from pytest_hpcinvariants.sanitizer.rules.messages import types_differ
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
-from pytest_hpcinvariants.sanitizer.state.records import Access, Call, Payload
+from pytest_hpcinvariants.sanitizer.state.records import Caller, Signature
 from pytest_hpcinvariants.units import format_size
-
-_VERBS = {
-    "write": "writes",
-    "read": "reads",
-    "atomic write": "accumulates into",
-    "atomic read": "reads",
-}
-_MAY_MEET = ({"read", "atomic read"}, {"atomic write", "atomic read"})
 
 
 def outside_window(
-    call: Call, target: int, low: int, high: int, size: int, unit: int
+    call: Caller, target: int, low: int, high: int, size: int, unit: int
 ) -> Finding | None:
     if low >= 0 and high <= size:
         return None
@@ -33,34 +24,42 @@ def outside_window(
     )
 
 
-def target_type_mismatch(call: Call, origin: Payload, target: Payload) -> Finding | None:
-    if not types_differ(origin, target):
+def ends_differ(call: Caller, kind: str, origin: Signature, target: Signature) -> Finding | None:
+    sides = [(call, f"has {describe(origin)} at the origin and {describe(target)} at the target")]
+    if types_differ(origin, target):
+        headline = f"rank {call.rank} names another type for the target than for the origin"
+        return finding(
+            "type-mismatch", headline, sides, "MPI converts nothing. Use one type for both."
+        )
+    sent, room = (target, origin) if kind == "read" else (origin, target)
+    if sent.nbytes <= room.nbytes:
         return None
+    headline = f"rank {call.rank} would move more data than the other end has room for"
     return finding(
-        "type-mismatch",
-        f"rank {call.rank} names another type for the target than for the origin",
-        [(call, f"has {describe(origin)} at the origin and {describe(target)} at the target")],
-        "MPI converts nothing. Use one type for both.",
+        "buffer-bounds", headline, sides, "The call was not made. Use one count for both."
     )
 
 
-def conflict(target: int, accesses: Sequence[Access], window_name: str) -> Finding | None:
-    """The first conflict among one epoch's accesses to one rank's window."""
-    spans = sorted((*span, index) for index, each in enumerate(accesses) for span in each.spans)
-    furthest: dict[str, tuple[int, Access]] = {}
-    for start, end, index in spans:
-        access = accesses[index]
-        for kind, (reach, other) in furthest.items():
-            if reach > start and not any({kind, access.kind} <= each for each in _MAY_MEET):
-                return finding(
-                    "rma-conflict",
-                    f"two accesses in one fence epoch meet at bytes {start:,} to "
-                    f"{min(end, reach):,} of rank {target}, in {window_name}",
-                    [(each.call, f"{_VERBS[each.kind]} them") for each in (other, access)],
-                    "Their order is undefined, even from one rank. Put a Fence between them, or "
-                    "use Accumulate for both.",
-                    other_ranks=[target],
-                )
-        if access.kind not in furthest or end > furthest[access.kind][0]:
-            furthest[access.kind] = (end, access)
-    return None
+def contradicted_window(
+    call: Caller, target: int, named: Signature, held: str | None
+) -> Finding | None:
+    if not named.runs or len(named.runs) > 1 or not contradicts(named.runs[0][0], held):
+        return None
+    return finding(
+        "type-mismatch",
+        f"rank {call.rank} accesses the window of rank {target} as another type than it holds",
+        [(call, f"has {describe(named)}, for a window that was made from an array of {held}")],
+        "MPI converts nothing. For a window of mixed types, make it from array.view(np.uint8).",
+        other_ranks=[target],
+    )
+
+
+def overlapping_target(call: Caller, kind: str, overlaps_itself: bool) -> Finding | None:
+    if not (overlaps_itself and "write" in kind):
+        return None
+    return finding(
+        "buffer-overlap",
+        f"rank {call.rank} would write twice to the same bytes of a window",
+        [(call, "has a target datatype whose blocks overlap")],
+        "Which block's data stays is undefined. Check the count and the datatype.",
+    )

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
+import subprocess
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from pytest_hpcinvariants.findings import Finding, Severity
-from pytest_hpcinvariants.sanitizer.state.records import PICKLE, Call, Payload
+from pytest_hpcinvariants.frames import format_location
+from pytest_hpcinvariants.sanitizer.state.records import CHAR, PICKLE, RAW, Caller, Signature
 from pytest_hpcinvariants.units import format_size
 from pytest_hpcinvariants.wording import format_ranks, plural
 
@@ -18,40 +22,70 @@ _WIDTH = 88
 def finding(
     rule: str,
     headline: str,
-    sides: Iterable[tuple[Call, str]],
+    sides: Iterable[tuple[Caller, str]],
     advice: str,
     severity: Severity = "error",
     other_ranks: Iterable[int] = (),
 ) -> Finding:
     """Each side is a call and what to say of it. Ranks with the same side are shown together."""
-    grouped: dict[tuple[Call, str], list[int]] = {}
+    grouped: dict[tuple[Caller, str], list[int]] = {}
     for call, remark in sides:
         grouped.setdefault((call._replace(rank=0), remark), []).append(call.rank)
-    lines = []
-    for (call, remark), ranks in list(grouped.items())[:_MAX_SIDES]:
-        lines.append(f"  {format_ranks(ranks)}, {call.location}: {call.method} {remark}".rstrip())
-        if source := linecache.getline(call.file, call.line).strip():
-            lines.append(f"      {source}")
+    lines = [
+        line
+        for (call, remark), ranks in list(grouped.items())[:_MAX_SIDES]
+        for line in _side(call, remark, ranks)
+    ]
     if len(grouped) > _MAX_SIDES:
         lines.append(f"  and {len(grouped) - _MAX_SIDES:,} more")
     involved = {rank for ranks in grouped.values() for rank in ranks}.union(other_ranks)
     message = "\n".join([headline, "", *lines, "", textwrap.fill(advice, _WIDTH)])
-    return Finding(
-        rule, message, severity, tuple(sorted(involved)), next(iter(grouped))[0].location
-    )
+    return Finding(rule, message, severity, tuple(sorted(involved)), _place(next(iter(grouped))[0]))
 
 
-def describe(payload: Payload | None, rank: int = 0) -> str:
-    """Such as "8 float64". `rank` picks one of a collective's counts."""
-    if payload is None:
+def _place(call: Caller) -> str:
+    """The "file:line" of the user's Python code, or in a compiled program that of its source."""
+    return call.location if call.file or not call.compiled else _compiled_line(*call.compiled)[0]
+
+
+def describe(signature: Signature | None, in_c: bool = False) -> str:
+    """Such as "8 float64"."""
+    if signature is None:
         return "a message"
-    if payload.runs == PICKLE:
+    if signature.runs == PICKLE:
         return "a pickled object"
-    size, items = format_size(payload.nbytes(rank)), payload.items(rank)
-    if not payload.runs:
-        return size
-    if len(payload.runs) == 1:
-        name, length = payload.runs[0]
-        return plural(items * length, name) if name == "byte" else f"{items * length:,} {name}"
-    fields = ", ".join(f"{length} {name}" for name, length in payload.runs[:4])
-    return f"{items:,} of ({fields}{', ...' if payload.runs[4:] else ''})"
+    runs, items = signature.runs, signature.items
+    if not runs:
+        return format_size(signature.nbytes)
+    if len(runs) == 1:
+        name, length = runs[0]
+        is_raw = name == RAW or (name == CHAR and not in_c)
+        return plural(items * length, "byte") if is_raw else f"{items * length:,} {name}"
+    fields = ", ".join(f"{length} {name}" for name, length in runs[:4])
+    return f"{items:,} of ({fields}{', ...' if runs[4:] else ''})"
+
+
+def _side(call: Caller, remark: str, ranks: list[int]) -> Iterator[str]:
+    in_python = call.location, linecache.getline(call.file, call.line).strip()
+    where, source = _compiled_line(*call.compiled) if call.compiled else in_python
+    yield f"  {format_ranks(ranks)}, {where}: {call.method} {remark}".rstrip()
+    if source:
+        yield f"      {source}"
+    if call.compiled and call.file:
+        yield "      called from {}: {}".format(*in_python)
+
+
+@functools.cache
+def _compiled_line(library: str, offset: int) -> tuple[str, str]:
+    """Where a call stands in compiled code, and its line of source if that can be had."""
+    bare = f"{Path(library).name}+{offset:#x}"
+    try:
+        command = ["addr2line", "--functions", "--demangle", "--exe", library, f"{offset:#x}"]
+        output = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
+        function, position = output.splitlines()
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return bare, ""
+    file, _, line = position.partition(" (discriminator")[0].rpartition(":")
+    if file == "??" or not line.isdigit():
+        return bare if function == "??" else f"{bare} ({function})", ""
+    return format_location(file, int(line)), linecache.getline(file, int(line)).strip()

@@ -1,1 +1,1 @@
-"""What is in flight on this rank, and what it knows of the others. Nothing here judges."""
+"""What one rank knows by itself, with a module for each subject. None of it needs the others."""

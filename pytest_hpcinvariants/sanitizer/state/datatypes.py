@@ -11,7 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 from pytest_hpcinvariants.sanitizer.state.footprints import EMPTY, MAX_PIECES, Footprint
-from pytest_hpcinvariants.sanitizer.state.records import RAW, Runs
+from pytest_hpcinvariants.sanitizer.state.records import CHAR, RAW, Runs, Signature
 
 _MAX_RUNS = 64
 _MAX_CACHED_COUNTS = 16
@@ -35,6 +35,9 @@ class TypeMap:
         else:
             self.runs, footprint = _decode(datatype)
             self.footprint = footprint or Footprint(low, high, self.size, exact=False)
+
+    def signature(self, count: int) -> Signature:
+        return Signature(self.runs, self.size, count)
 
     def repeated(self, count: int) -> Footprint:
         footprint = self._by_count.get(count)
@@ -96,6 +99,8 @@ def _basic_runs(datatype: MPI.Datatype) -> Runs | None:
     name = element_name(dtype) if dtype.itemsize == datatype.size else None
     if name is None and datatype.size == 1:
         name = RAW
+    if name == RAW and datatype not in (MPI.BYTE, MPI.PACKED):
+        name = CHAR
     return ((name, 1),) if name else None
 
 

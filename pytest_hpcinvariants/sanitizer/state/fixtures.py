@@ -11,21 +11,21 @@ _MAX_OBJECTS_SEARCHED = 2_000_000
 _SHARED_BY_ALL = (type, types.ModuleType, types.CodeType, types.FrameType)
 
 
-class Kept:
+class WiderFixtures:
     """What the fixtures that outlive the test made, or can still reach."""
 
-    def __init__(self, keepers: Collection[object]) -> None:
-        self._keepers = keepers
+    def __init__(self, fixtures: Collection[object]) -> None:
+        self._fixtures = fixtures
 
-    def has(self, thing: object, owner: object) -> bool:
-        is_theirs = owner is not None and any(owner is keeper for keeper in self._keepers)
+    def keep(self, thing: object, made_in: object) -> bool:
+        is_theirs = made_in is not None and any(made_in is each for each in self._fixtures)
         return is_theirs or self._reachable is None or id(thing) in self._reachable
 
     @functools.cached_property
     def _reachable(self) -> set[int] | None:
         """None if there is too much to search."""
         seen: set[int] = set()
-        queue = list(self._keepers)
+        queue = list(self._fixtures)
         while queue and len(seen) < _MAX_OBJECTS_SEARCHED:
             thing = queue.pop()
             if id(thing) not in seen:

@@ -78,6 +78,15 @@ class Footprint:
         is_gap = starts[1:] > ends[:-1]
         return starts[np.append(True, is_gap)], ends[np.append(is_gap, True)]
 
+    def spans_at(self, origin: int) -> list[tuple[int, int]]:
+        """`spans` as pairs of positions, counted from `origin`. Empty unless they are exact."""
+        if self.dense:
+            return [(origin + self.low, origin + self.high)] if self.nbytes else []
+        if not self.exact:
+            return []
+        starts, ends = ((each + origin).tolist() for each in self.spans)
+        return list(zip(starts, ends, strict=True))
+
     @functools.cached_property
     def overlaps_itself(self) -> bool:
         return self.pieces is not None and int((self.spans[1] - self.spans[0]).sum()) < self.nbytes

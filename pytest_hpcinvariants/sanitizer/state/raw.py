@@ -1,19 +1,50 @@
-"""The C value inside an mpi4py object.
+"""Reaches below mpi4py's objects and the seam on MPI, and looks after requests of our own.
 
-The names used here look private, but are mpi4py's documented way to reach it.
+The names of mpi4py that look private here are its documented way to the C value in an object.
 """
 
 from __future__ import annotations
 
+import collections
 import ctypes
 
 from mpi4py import MPI
 
-#: Unlike `request.handle`, this is not intercepted.
+from pytest_hpcinvariants import calls
+
 handle_of = MPI._handleof
+
+# mpi4py's own functions, which on the hot path save the seam's look at who is calling.
+isend = calls.method(MPI.Comm, "Isend").real
+irecv = calls.method(MPI.Comm, "Irecv").real
+iprobe = calls.method(MPI.Comm, "Iprobe").real
+improbe = calls.method(MPI.Comm, "Improbe").real
+iallreduce = calls.method(MPI.Comm, "Iallreduce").real
+receive_matched = calls.method(MPI.Message, "Recv").real
+test = calls.method(MPI.Request, "Test").real
+
+_unfinished: collections.deque[MPI.Request] = collections.deque()
 
 
 def overwrite(target: MPI.Request | MPI.Status, source: MPI.Request | MPI.Status) -> None:
+    """Give the user's object the C value of another."""
     if not isinstance(target, type(source)):
         raise TypeError(f"expected an MPI.{type(source).__name__}, not {type(target).__name__}")
     ctypes.memmove(MPI._addressof(target), MPI._addressof(source), MPI._sizeof(source))
+
+
+def keep_until_done(request: MPI.Request) -> None:
+    """Take over a request that nobody will wait for, which keeps its buffer alive."""
+    for _ in range(min(2, len(_unfinished))):
+        oldest = _unfinished.popleft()
+        if not test(oldest):
+            _unfinished.append(oldest)
+    _unfinished.append(request)
+
+
+def kept_are_done() -> bool:
+    """Whether all requests given to `keep_until_done` are complete. It frees those that are."""
+    pending = [each for each in _unfinished if not test(each)]
+    _unfinished.clear()
+    _unfinished.extend(pending)
+    return not pending

@@ -1,4 +1,4 @@
-"""The plain data that ranks tell each other. Every rank here is a rank of `COMM_WORLD`."""
+"""The plain data that rules read and ranks tell each other. Ranks are those of `COMM_WORLD`."""
 
 from __future__ import annotations
 
@@ -6,76 +6,108 @@ from typing import Literal, NamedTuple
 
 from pytest_hpcinvariants.frames import format_location
 
-#: A type signature, run-length encoded: (("float64", 3), ("int32", 1)).
+#: The types in one item of a datatype, run-length encoded: (("float64", 3), ("int32", 1)).
 Runs = tuple[tuple[str, int], ...]
 #: The communicator's key, the other rank and the tag. None is a wildcard.
 Envelope = tuple[int, int | None, int | None]
 
 RAW = "byte"
+#: Any other type of one byte. Python code uses those for raw bytes too, and C code does not.
+CHAR = "char"
 PICKLE: Runs = (("pickle", 1),)
 
 
-class Call(NamedTuple):
+class Caller(NamedTuple):
+    """Who called which method, and from where."""
+
     rank: int
     method: str
     file: str
     line: int
+    #: For a call from compiled code: the library, and the call's offset in it.
+    compiled: tuple[str, int] | None = None
 
     @property
     def location(self) -> str:
-        return format_location(self.file, self.line)
+        return format_location(self.file, self.line) if self.file else "compiled code"
 
 
-class Payload(NamedTuple):
-    """`count` items of `size` bytes. A collective may have a count for each rank."""
+class Signature(NamedTuple):
+    """What a buffer holds: `count_` items of `size` bytes, or in a collective a count a rank."""
 
     runs: Runs | None
     size: int
     count_: int | tuple[int, ...]
     #: "C" or "F", and the shape, of a whole array for which the order matters.
     matrix: tuple[str, tuple[int, ...]] | None = None
+    #: In `Alltoallw`, where the types differ from rank to rank too.
+    blocks: tuple[Signature, ...] = ()
 
-    def items(self, rank: int = 0) -> int:
-        return self.count_ if isinstance(self.count_, int) else self.count_[rank]
+    def block(self, index: int) -> Signature:
+        """What a collective sends to, or expects from, the peer in this position."""
+        if self.blocks:
+            return self.blocks[index]
+        return self if isinstance(self.count_, int) else self._replace(count_=self.count_[index])
 
-    def nbytes(self, rank: int = 0) -> int:
-        return self.size * self.items(rank)
+    @property
+    def items(self) -> int:
+        return self.count_ if isinstance(self.count_, int) else sum(self.count_)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.items
 
 
 class Sent(NamedTuple):
     """The note that goes ahead of a message."""
 
-    call: Call
+    call: Caller
     serial: int
     key: int
-    #: Tells apart the sender's communicators that have the same key.
-    alias: int
     comm_name: str
     tag: int
-    payload: Payload | None
-    head: bytes
+    signature: Signature | None
     from_fixture: bool
+    #: For a ready send: the sender's host, and the time there.
+    ready_at: tuple[str, int] | None
 
 
-class Collective(NamedTuple):
+class Part(NamedTuple):
     """One rank's part in a collective call."""
 
-    call: Call
     name: str
-    root: int | None = None
-    op: str | None = None
-    sent: Payload | None = None
-    received: Payload | None = None
-    after_failure: bool = False
+    #: Arguments by name, which each rank of `agrees_with` must give too. None matches anything.
+    settings: tuple[tuple[str, object], ...] = ()
+    #: Empty for all ranks.
+    agrees_with: tuple[int, ...] = ()
+    #: The ranks that get data from this one, and that give it data. None is `PROC_NULL`.
+    destinations: tuple[int | None, ...] = ()
+    sources: tuple[int | None, ...] = ()
+    sent: Signature | None = None
+    received: Signature | None = None
+    #: On an intercommunicator, where ranks give different values for one root.
+    root_given: str | None = None
+
+
+class Participant(NamedTuple):
+    """A part, and who plays it."""
+
+    call: Caller
+    part: Part
+    has_failed: bool = False
 
 
 class Need(NamedTuple):
-    """One thing that a blocked call waits for."""
+    """One thing that a blocked call waits for.
 
-    kind: Literal["send", "receive", "collective"]
-    call: Call
+    "start" is for the other ranks to start a persistent collective. "post" and "complete" are for
+    a rank to make that call on a window.
+    """
+
+    kind: Literal["send", "receive", "collective", "start", "lock", "post", "complete"]
+    call: Caller
     comm_name: str
-    #: For a collective, the tag's place holds its number on the communicator.
+    #: The tag's place holds a collective's number, and 1 for a lock that is exclusive.
     envelope: Envelope
     members: tuple[int, ...]
     #: The serial of a send that MPI might have buffered, had we let it.
@@ -85,9 +117,10 @@ class Need(NamedTuple):
 class Blocked(NamedTuple):
     """A thread in a call that returns when all its needs are met, or when any one is."""
 
-    call: Call
+    call: Caller
     needs: tuple[Need, ...]
     needs_all: bool
+    is_polling: bool = False
 
 
 class Stall(NamedTuple):
@@ -97,27 +130,14 @@ class Stall(NamedTuple):
     #: Each is here twice: with its tag, and with None.
     sends: frozenset[Envelope]
     receives: frozenset[Envelope]
+    #: The window locks that it holds, as in a `Need`.
+    locks: frozenset[Envelope]
     collectives: dict[int, int]
     unreceived: tuple[Sent, ...]
-    calls_made: int
-
-
-Kind = Literal["write", "read", "atomic write", "atomic read"]
-
-
-class Access(NamedTuple):
-    """A one-sided call, with the spans of bytes that it touches in its target's window."""
-
-    call: Call
-    kind: Kind
-    spans: list[tuple[int, int]]
+    steps: int
 
 
 def patterns_for(envelope: Envelope) -> tuple[Envelope, ...]:
     """What a receive may be posted with, to take a message from `envelope`'s rank."""
     key, source, tag = envelope
     return envelope, (key, None, tag), (key, source, None), (key, None, None)
-
-
-def accepts(pattern: Envelope, envelope: Envelope) -> bool:
-    return pattern in patterns_for(envelope)

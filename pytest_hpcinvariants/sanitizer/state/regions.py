@@ -1,24 +1,17 @@
-"""Reads a buffer argument as mpi4py does: `array`, `[array, count, datatype]` and the rest.
-
-Each reader gives None for what it cannot judge. That includes GPU arrays, and arguments that
-mpi4py is about to refuse with an error of its own.
-"""
+"""The memory that one buffer argument names: where it lies, what it holds, and its bytes now."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-import numbers
-import operator
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from pytest_hpcinvariants.sanitizer.state.datatypes import TypeMap, element_name, type_map
+from pytest_hpcinvariants.sanitizer.state.datatypes import element_name, type_map
 from pytest_hpcinvariants.sanitizer.state.footprints import Footprint
-from pytest_hpcinvariants.sanitizer.state.records import Payload
+from pytest_hpcinvariants.sanitizer.state.records import Signature
 
 UNREADABLE = (TypeError, ValueError, LookupError, BufferError, ArithmeticError, MPI.Exception)
 #: Before MPI 4, a count is a C int. Longer buffers cannot be passed on as bytes.
@@ -27,7 +20,10 @@ _HEAD_BYTES = 32
 
 
 class Region:
-    """The memory that one buffer argument names."""
+    """Make it with a function of `arguments`, which also calls `place`."""
+
+    #: A whole array with no count or datatype given, which can break no rule by itself.
+    is_plain = False
 
     def __init__(self, array: Any, datatype: MPI.Datatype | str | None, writes: bool) -> None:
         self.array, self.datatype, self.writes = array, datatype, writes
@@ -48,14 +44,24 @@ class Region:
         if view.c_contiguous != view.f_contiguous and types.is_predefined:
             is_whole = footprint.dense and self.nbytes == view.nbytes
             matrix = ("C" if view.c_contiguous else "F", view.shape or ()) if is_whole else None
-        self.payload = Payload(types.runs, types.size, count, matrix)
+        self.signature = Signature(types.runs, types.size, count, matrix)
         self.is_inside = self.base <= self.low and self.high <= self.base + view.nbytes
         if not self.is_inside:
             self.is_inside = not self.nbytes or self._is_inside_parent()
         self.is_readable = self.is_inside and footprint.exact and self.nbytes > 0
         if self.is_readable:
-            self._memory = memoryview(MPI.buffer.fromaddress(self.low, self.high - self.low))
+            self._memory: Any = MPI.buffer.fromaddress(self.low, self.high - self.low)
         return self
+
+    def copy_for(self, array: Any, view: memoryview) -> Region:
+        """This plain region's twin in an array of the same type and shape. It is quick to make."""
+        twin = Region.__new__(Region)
+        twin.__dict__ = self.__dict__.copy()
+        twin.array, twin.view = array, view
+        twin.base = twin.address = twin.low = low = MPI.Get_address(view)
+        twin.high = low + self.nbytes
+        twin._memory = MPI.buffer.fromaddress(low, self.nbytes)
+        return twin
 
     @property
     def element(self) -> str | None:
@@ -72,10 +78,14 @@ class Region:
 
     def read(self) -> bytes:
         if self.footprint.dense:
-            return self._memory.tobytes()
+            return bytes(self._memory)
         return self._cells()[self.footprint.cells[1]].tobytes()
 
-    def contents(self) -> bytes | memoryview:
+    def holds(self, data: bytes) -> bool:
+        """Whether `read` would give this. `startswith` compares without making a copy."""
+        return data.startswith(self._memory if self.footprint.dense else self.read())
+
+    def contents(self) -> Any:
         """Like `read`, without a copy where that can be avoided."""
         return self._memory if self.footprint.dense else self.read()
 
@@ -89,7 +99,7 @@ class Region:
     def head(self) -> bytes:
         """The first few bytes, where they are cheap to get."""
         is_cheap = self.is_readable and self.footprint.dense
-        return self._memory[:_HEAD_BYTES].tobytes() if is_cheap else b""
+        return bytes(self._memory[:_HEAD_BYTES]) if is_cheap else b""
 
     def index_of(self, position: int) -> tuple[int, ...] | None:
         """The array's index for a position in what `read` gives."""
@@ -106,6 +116,10 @@ class Region:
 
     def overlaps(self, other: Region) -> bool:
         return self.footprint.overlaps(other.footprint, other.address - self.address)
+
+    def spans(self) -> list[tuple[int, int]]:
+        """The addresses that it covers. Empty if we do not know them exactly."""
+        return self.footprint.spans_at(self.address)
 
     def _cells(self) -> NDArray[np.void]:
         width = self.footprint.cells[0]
@@ -126,104 +140,6 @@ class Region:
             return False
         start = MPI.Get_address(parent)
         return start <= self.low and self.high <= start + memoryview(parent).nbytes
-
-
-def simple(spec: Any, writes: bool, blocks: int = 1) -> Region | None:
-    """A buffer of `blocks` equal parts, as for `Send` or `Gather`."""
-    try:
-        array, count, displacement, datatype = _split(spec, (list, tuple))
-        region = Region(array, datatype, writes)
-        extent, offset = region.types.extent, 0
-        if displacement is not None:
-            offset = operator.index(displacement) * extent
-            if displacement < 0 or (displacement and extent <= 0):
-                return None
-        if count is not None:
-            count = operator.index(count)
-        elif offset > region.view.nbytes:
-            count = 1  # out of bounds, whatever was meant
-        else:
-            count, remainder = divmod(region.view.nbytes - offset, extent * blocks)
-            if remainder:
-                return None
-        if count < 0:
-            return None
-        return region.place(offset, region.types.repeated(count * blocks), count)
-    except UNREADABLE:
-        return None
-
-
-def vector(spec: Any, writes: bool, blocks: int) -> Region | None:
-    """A buffer with a count and a displacement for each rank, as for `Gatherv`."""
-    try:
-        array, counts, displacements, datatype = _split(spec, (tuple,))
-        region = Region(array, datatype, writes)
-        extent = region.types.extent
-        if counts is None:
-            share, extra = divmod(region.view.nbytes // extent, blocks)
-            counts = [share + (block < extra) for block in range(blocks)]
-        counts = integers([counts] * blocks if _is_integer(counts) else counts, blocks)
-        if displacements is None:
-            displacements = [0, *itertools.accumulate(counts)][:blocks]
-        elif _is_integer(displacements):
-            displacements = [displacements * block for block in range(blocks)]
-        offsets = [each * extent for each in integers(displacements, blocks)]
-        return region.place(0, region.types.at(offsets, counts), counts)
-    except UNREADABLE:
-        return None
-
-
-def mixed(spec: Any, writes: bool, blocks: int) -> Region | None:
-    """A buffer with a datatype for each rank too, as for `Alltoallw`. It counts as bytes."""
-    try:
-        array, *middle, datatypes = spec
-        counts, offsets = (middle[0] if len(middle) == 1 else middle) or (
-            [1] * blocks,
-            [0] * blocks,
-        )
-        fields = zip(datatypes, integers(offsets, blocks), integers(counts, blocks), strict=True)
-        parts = [type_map(datatype).at([offset], count) for datatype, offset, count in fields]
-        region = Region(array, MPI.BYTE, writes)
-        region.types = _derived_bytes()
-        return region.place(0, Footprint.joined(parts), tuple(part.nbytes for part in parts))
-    except UNREADABLE:
-        return None
-
-
-def payload_of(region: Region | None) -> Payload | None:
-    return None if region is None else region.payload
-
-
-def _split(spec: Any, pairs: tuple[type, ...]) -> tuple[Any, Any, Any, Any]:
-    """The array, count, displacement and datatype. One of `pairs` holds the middle two."""
-    if not isinstance(spec, list | tuple):
-        return spec, None, None, None
-    if len(spec) == 4:
-        return tuple(spec)
-    if len(spec) == 2 and isinstance(spec[1], MPI.Datatype | str):
-        return spec[0], None, None, spec[1]
-    array, count, datatype = spec if len(spec) == 3 else (*spec, None)
-    middle: Any = count if isinstance(count, pairs) else (count, None)
-    count, displacement = middle
-    return array, count, displacement, datatype
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral)
-
-
-def integers(values: Any, length: int) -> tuple[int, ...]:
-    if len(values) != length:
-        raise ValueError
-    return tuple(map(operator.index, values))
-
-
-@functools.cache
-def _derived_bytes() -> TypeMap:
-    datatype = MPI.BYTE.Dup()
-    types = TypeMap(datatype)
-    datatype.Free()
-    return types
 
 
 @functools.cache

@@ -23,6 +23,8 @@ class Outgoing:
 
     def changed_at(self) -> int | None:
         """The first position that changed, or -1 if we can only tell that one did."""
+        if isinstance(self._before, bytes) and self.region.holds(self._before):
+            return None
         now = self._fingerprint()
         if now == self._before:
             return None
@@ -43,30 +45,34 @@ class Incoming:
     arrives, a byte that is seen with two other values was written by someone else too.
     """
 
-    #: False for a collective, which may use its result buffer as scratch space.
+    #: False for a persistent collective, which may use its result buffer as scratch space.
     is_written_once = True
+    #: True for a read from a file, which may meet its end.
+    may_end_early = False
 
     def __init__(self, region: Region) -> None:
         self.region = region
         self._saved = region.read()
-        self._poison = self._seen = (_POISON * (region.nbytes // 4 + 1))[: region.nbytes]
-        region.write(self._poison)
+        self._poison = self._seen = _poison(region)
         self._changed_at: int | None = None
 
     def look(self) -> None:
-        if not self.is_written_once:
+        seen = self._seen
+        if self.region.holds(seen) or not self.is_written_once:
             return
-        now, seen = self.region.read(), self._seen
-        if now == seen:
-            return
+        now = self.region.read()
         if seen is not self._poison and self._changed_at is None:
             twice = (_bytes(seen) != _bytes(self._poison)) & (_bytes(seen) != _bytes(now))
             self._changed_at = int(twice.argmax()) if twice.any() else None
         self._seen = now
 
-    def finish(self, received: int) -> int | None:
+    def finish(self, received: int | None) -> int | None:
         """Put back what lay beyond the `received` bytes, and give a position that changed."""
         self.look()
+        if received is None:
+            if self.may_end_early:
+                self.withdraw()
+            return self._changed_at
         rest, untouched = self._seen[received:], self._poison[received:]
         if rest:
             is_poison = _bytes(rest) == _bytes(untouched)
@@ -84,6 +90,36 @@ class Incoming:
         received = (int(written[-1]) // size + 1) * size if len(written) else 0
         if received < len(now):
             self.region.write(now[:received] + self._saved[received:])
+
+
+class Diverted:
+    """The result buffer of a nonblocking collective, which gets the result only at completion.
+
+    A collective may use that buffer as scratch space, so MPI is given a copy. Any change to the
+    user's own is then the user's.
+    """
+
+    def __init__(self, region: Region, copy: Region, poison: bool) -> None:
+        self.region, self._copy = region, copy
+        self._before = Outgoing(region, _poison(region) if poison else None)
+
+    def look(self) -> None:
+        """There is no need to: any change is still there at the end."""
+
+    def finish(self, received: int | None) -> int | None:
+        """Hand over the result, and give a position that had changed."""
+        changed_at = self._before.changed_at()
+        self.withdraw()
+        return changed_at
+
+    def withdraw(self) -> None:
+        self.region.write(self._copy.read())
+
+
+def _poison(region: Region) -> bytes:
+    poison = (_POISON * (region.nbytes // 4 + 1))[: region.nbytes]
+    region.write(poison)
+    return poison
 
 
 def _bytes(data: bytes) -> NDArray[np.uint8]:

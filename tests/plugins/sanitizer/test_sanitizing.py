@@ -212,9 +212,9 @@ def test_a_deadlock_in_a_collective_spares_the_next_test_in_place(make_project, 
 def test_a_failed_self_test_is_an_error(verdicts, pytester):
     pytester.makeconftest(
         """
-        from pytest_hpcinvariants.sanitizer import listening as interception
+        from pytest_hpcinvariants import interpose
 
-        interception.replace_attribute = lambda cls, name, replacement: vars(cls)[name]
+        interpose.replace_attribute = lambda cls, name, replacement: vars(cls)[name]
         """
     )
     _, tests = verdicts(
@@ -236,19 +236,18 @@ def test_a_failed_self_test_is_an_error(verdicts, pytester):
 def test_every_method_is_put_back(comm):
     from mpi4py import MPI
 
-    from pytest_hpcinvariants.sanitizer import end_of_test as ending
-    from pytest_hpcinvariants.sanitizer import listening as interception
+    from pytest_hpcinvariants.sanitizer import end_of_test, listening
 
     classes = [each for each in vars(MPI).values() if isinstance(each, type)]
     before = [dict(vars(each)) for each in classes]
-    session = interception.start()
+    session = listening.start()
     kept = comm.allreduce
     assert [dict(vars(each)) for each in classes] != before
-    ending.end(session, [])
-    interception.stop()
+    end_of_test.end(session)
+    listening.stop()
     assert [dict(vars(each)) for each in classes] == before
     assert kept(1) == 2
-    assert session.calls_made == 0
+    assert session.progress.calls_made == 0
 
 
 @pytest.mark.mpi(n=2, timeout=60, sanitize=True)
@@ -261,6 +260,49 @@ def test_a_held_send_is_let_go_when_its_receiver_is_out_of_sight(comm, monkeypat
     type(comm).Barrier.__wrapped__(comm)  # the original, as C would call it
     if comm.rank == 1:
         assert comm.recv() == 1
+
+
+def test_no_blind_spot_is_silent(verdicts, pytester):
+    pytester.makepyfile(
+        solver="""
+        def robust(step, *args):
+            try:
+                step(*args)
+            except Exception:
+                pass
+        """
+    )
+    result, tests = verdicts(
+        """
+        import time
+        from solver import robust
+
+        def both_send_first(comm):
+            comm.send(1, 1 - comm.rank)
+            comm.recv()
+
+        def test_with_a_busy_thread(comm):
+            threading.Thread(target=time.sleep, args=[600], name="busy", daemon=True).start()
+            both_send_first(comm)
+
+        def test_after_a_thread_was_left_behind(comm):
+            with pytest.raises(InvariantError, match="deadlock"):
+                both_send_first(comm)
+
+        def test_caught_by_the_test(comm):
+            try:
+                change_in_flight(comm)
+            except Exception:
+                pass
+
+        def test_swallowed(comm):
+            robust(change_in_flight, comm)
+        """,
+        "--hpc-sanitize",
+    )
+    assert "[buffer-in-flight]" in tests.pop("test_swallowed")
+    assert set(tests.values()) == {""}
+    result.stdout.fnmatch_lines(["*with_a_busy_thread: [[]deadlock] was not fully checked*(busy)*"])
 
 
 def test_a_send_that_was_let_go_is_freed(make_project, bare_mpiexec):

@@ -1,17 +1,26 @@
-"""The corpus: small programs, each run under a sanitizer of its own on a warm pool.
+"""The corpus: small programs, which `test_corpus.py` runs in a pytest of their own.
 
 A test that takes `bug` runs twice. With `bug=True` it must give the finding that its `finds`
 marker names, and with `bug=False` nothing at all. Any other test must give nothing.
+
+These hooks write down what each program is to give, and what it gave. They catch the findings
+that a call raises, so that the ranks can go on to the next program.
 """
 
-import inspect
+import json
+import os
+from pathlib import Path
 
 import pytest
 
 from pytest_hpcinvariants import InvariantError
 
-# When one rank is stopped in mid-program, these may follow.
-AFTERMATH = {"deadlock", "request-leak", "unreceived-message", "handle-leak"}
+KEPT = []
+
+
+def write_down(item, **fields):
+    with Path(os.environ["CORPUS_LOG"]).open("a") as log:
+        log.write(json.dumps({"id": f"{item.path.name}::{item.name}", **fields}) + "\n")
 
 
 def pytest_configure(config):
@@ -23,53 +32,34 @@ def bug(request):
     return request.param
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.fixture
+def comm(comm, request):
+    """What a buggy program leaves behind stays on a communicator of its own."""
+    own = comm.Dup()
+    yield own
+    if getattr(request.node, "callspec", None) and request.node.callspec.params.get("bug"):
+        KEPT.append(own)
+    else:
+        own.Free()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kept():
+    """What a wider fixture refers to is no leak."""
+    return KEPT
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
-    from mpi4py import MPI
-
-    arguments = {
-        name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters
-    }
-    raised, at_end = sanitized(pyfuncitem.obj, arguments)
-    everyones = MPI.COMM_WORLD.allgather((raised, at_end))
-
-    from pytest_hpcinvariants.sanitizer.rules.leftovers import left_behind
-
-    raised = [finding for findings, _ in everyones for finding in findings]
-    findings = raised + left_behind(each for _, leftovers in everyones for each in leftovers)
-    if not arguments.get("bug"):
-        assert not findings, "\n\n".join(map(str, findings))
-        return True
-    rule, *texts = pyfuncitem.get_closest_marker("finds").args
-    shown = "\n\n".join(str(finding) for finding in findings if finding.rule == rule)
-    print(shown)
-    rules = {finding.rule for finding in findings}
-    assert rule in rules
-    assert rules <= {rule, *(AFTERMATH if raised else ())}
-    assert pyfuncitem.path.name in shown
-    for text in texts:
-        assert text in shown
-    return True
-
-
-def sanitized(program, arguments):
-    from pytest_hpcinvariants.sanitizer import end_of_test as ending
-    from pytest_hpcinvariants.sanitizer import listening as interception
-
-    session, raised = interception.start(), []
+    finds = pyfuncitem.get_closest_marker("finds") if pyfuncitem.funcargs.get("bug") else None
+    write_down(pyfuncitem, expected=finds and finds.args)
     try:
-        # What a buggy program leaves behind stays on a communicator of its own.
-        session.owner = program
-        comm = arguments["comm"].Dup()
-        session.owner = None
-        try:
-            program(**{**arguments, "comm": comm})
-        except InvariantError as error:
-            raised = error.findings
-        end = ending.end(session, [program])
-    finally:
-        interception.stop()
-    if not arguments.get("bug"):
-        comm.Free()
-        assert not end.is_dirty
-    return [*raised, *end.findings], end.leftovers
+        return (yield)
+    except InvariantError as error:
+        for finding in error.findings:
+            write_down(pyfuncitem, rule=finding.rule, text=str(finding), was_raised=True)
+        return True
+
+
+def pytest_hpc_finding(item, finding):
+    write_down(item, rule=finding.rule, text=str(finding), was_raised=False)

@@ -11,10 +11,23 @@ import pytest
 from mpi4py import MPI
 from mpi4py.util import dtlib, pkl5
 
-pytestmark = pytest.mark.mpi(n=2, timeout=60, sanitize=False)
+pytestmark = pytest.mark.mpi(n=2, timeout=60, sanitize=True)
 
-# Looked up before the sanitizer starts, these are as invisible to it as calls from C.
-UNSEEN_SEND, UNSEEN_RECV, UNSEEN_WAITALL = MPI.Comm.Send, MPI.Comm.Recv, MPI.Request.Waitall
+
+def unseen(method):
+    """As invisible to the sanitizer as a call from C."""
+
+    def call(*args):
+        from pytest_hpcinvariants import calls
+
+        with calls.unobserved():
+            return method(*args)
+
+    return call
+
+
+UNSEEN_SEND, UNSEEN_RECV = unseen(MPI.Comm.Send), unseen(MPI.Comm.Recv)
+UNSEEN_WAITALL = unseen(MPI.Request.Waitall)
 
 
 def test_wildcards_and_probes(comm):
@@ -323,7 +336,7 @@ def test_one_wait_for_a_persistent_collective_and_a_message(comm):
     request.Free()
 
 
-@pytest.mark.mpi(n=3, timeout=60, sanitize=False)
+@pytest.mark.mpi(n=3, timeout=60, sanitize=True)
 def test_a_grid_that_leaves_a_rank_out(comm):
     if line := comm.Create_cart([2]):
         assert line.allreduce(1) == 2

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-pytestmark = pytest.mark.mpi(n=2, timeout=60, sanitize=False)
+pytestmark = pytest.mark.mpi(n=2, timeout=60, sanitize=True)
 finds = pytest.mark.finds
 
 

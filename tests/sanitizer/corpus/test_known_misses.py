@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-pytestmark = pytest.mark.mpi(n=2, timeout=60, sanitize=False)
-
-UNSEEN_GET_STATUS = MPI.Request.Get_status
+pytestmark = pytest.mark.mpi(n=2, timeout=60, sanitize=True)
 
 
 def test_a_change_that_is_undone_before_the_wait(comm):
@@ -28,20 +26,16 @@ def test_an_early_read_of_a_message_that_has_arrived(comm):
 
 
 def test_a_write_to_a_large_buffer_that_the_message_then_covers(comm):
+    from pytest_hpcinvariants import calls
+
     into = np.empty(40_000)
     request = comm.Irecv(into)
     into[:] = 0
     comm.Barrier()
     comm.Send(np.ones(40_000), 1 - comm.rank)
-    while not UNSEEN_GET_STATUS(request):
-        pass
-    request.Wait()
-
-
-def test_a_write_to_the_result_of_a_collective(comm):
-    total = np.ones(4)
-    request = comm.Iallreduce(MPI.IN_PLACE, total)
-    total[0] = 5
+    with calls.unobserved():
+        while not request.Get_status():
+            pass
     request.Wait()
 
 
@@ -51,48 +45,27 @@ def test_a_struct_that_contradicts_its_array(comm):
     datatype.Free()
 
 
-def test_both_start_a_persistent_send_first(comm):
-    request = comm.Send_init(np.ones(2), 1 - comm.rank)
+def test_a_write_to_the_result_of_a_persistent_collective(comm):
+    total = np.ones(4)
+    request = comm.Allreduce_init(MPI.IN_PLACE, total)
     request.Start()
+    total[0] = 5
     request.Wait()
-    comm.Recv(np.empty(2))
     request.Free()
 
 
-def test_both_send_first_and_poll(comm):
-    request = comm.isend(1, 1 - comm.rank)
+def test_both_send_first_and_poll_with_other_work(comm):
+    request, turns = comm.isend(1, 1 - comm.rank), 0
     while not request.Test():
-        pass
+        turns += 1
     comm.recv()
 
 
-def test_a_local_store_against_a_put(comm):
+def test_a_load_against_a_put(comm):
     memory = np.zeros(1)
     win = MPI.Win.Create(memory, comm=comm)
     win.Fence()
     win.Put(np.ones(1), 1 - comm.rank)
-    memory[0] = 2
+    memory.sum()
     win.Fence()
     win.Free()
-
-
-def test_puts_conflict_under_shared_locks(comm):
-    win = MPI.Win.Allocate(8, comm=comm)
-    win.Lock_all()
-    win.Put(np.ones(1), 0)
-    win.Unlock_all()
-    win.Free()
-
-
-def test_integers_put_into_a_window_of_floats(comm):
-    win = MPI.Win.Create(np.zeros(1), comm=comm)
-    win.Fence()
-    win.Put(np.ones(1, "i8"), 1 - comm.rank)
-    win.Fence()
-    win.Free()
-
-
-def test_neighbours_disagree_on_the_type(comm):
-    ring, dtype = comm.Create_cart([2], periods=[True]), ["f8", "i8"][comm.rank]
-    ring.Neighbor_allgather(np.ones(1, dtype), np.empty(2, dtype))
-    ring.Free()

@@ -35,7 +35,7 @@ def random_datatype(rng, depth):
 
 
 def test_a_region_reads_what_mpi_would_send():
-    from pytest_hpcinvariants.sanitizer.state.regions import simple
+    from pytest_hpcinvariants.sanitizer.state.arguments import simple
 
     rng, memory = random.Random(1), np.random.default_rng(1).bytes(1 << 20)
     for _ in range(300):
@@ -48,7 +48,7 @@ def test_a_region_reads_what_mpi_would_send():
 
 
 def test_regions_overlap_exactly_when_they_share_a_byte():
-    from pytest_hpcinvariants.sanitizer.state.regions import simple
+    from pytest_hpcinvariants.sanitizer.state.arguments import simple
 
     rng, memory, verdicts = random.Random(2), np.zeros(1 << 14, "u1"), set()
     for _ in range(300):
@@ -67,7 +67,7 @@ def test_regions_overlap_exactly_when_they_share_a_byte():
 
 
 def test_a_darray_has_bounds_but_is_not_read():
-    from pytest_hpcinvariants.sanitizer.state.regions import simple
+    from pytest_hpcinvariants.sanitizer.state.arguments import simple
 
     cyclic = MPI.INT.Create_darray(2, 1, [8], [MPI.DISTRIBUTE_CYCLIC], [1], [2]).Commit()
     region = simple([np.zeros(8, "i4"), 1, cyclic], writes=True)

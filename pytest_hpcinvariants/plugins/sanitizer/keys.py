@@ -1,0 +1,8 @@
+"""What the sanitizer's hooks keep in the configuration's stash."""
+
+import pytest
+
+#: Whether an `mpi` test that does not say is sanitized.
+BY_DEFAULT = pytest.StashKey[bool]()
+#: On a rank: the live fixtures that are wider than a test, and their values.
+WIDER_FIXTURES = pytest.StashKey[dict[object, object]]()

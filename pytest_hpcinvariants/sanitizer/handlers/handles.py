@@ -1,0 +1,50 @@
+"""Making and freeing datatypes, groups and operators, so that those never freed can be listed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mpi4py import MPI
+
+from pytest_hpcinvariants import calls
+from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state.records import Caller
+
+_MAKERS = {
+    MPI.Datatype: "Dup Create_dup Create_contiguous Create_vector Create_hvector Create_indexed "
+    "Create_hindexed Create_indexed_block Create_hindexed_block Create_struct Create_subarray "
+    "Create_darray Create_resized Resized",
+    MPI.Group: "Dup Union Intersection Intersect Difference Incl Excl Range_incl Range_excl",
+    MPI.Op: "Create",
+    MPI.Comm: "Get_group",
+    MPI.Intercomm: "Get_remote_group",
+}
+
+
+def make(session: Session, call: Caller, event: calls.Call) -> Any:
+    made = event.proceed()
+    # In `comm.Get_group().Incl([0])`, the first group has no name by which it could be freed.
+    base = session.handles.find(event.args[0]) if event.method.fields[0] != "cls" else None
+    if base and type(base.thing) is type(made) and base.call[2:] == call[2:]:
+        session.handles.remove(base.thing)
+    if made and made != MPI.GROUP_EMPTY:
+        session.handles.add(made, call, session.progress.fixture)
+    return made
+
+
+def free(session: Session, call: Caller, event: calls.Call) -> None:
+    session.handles.remove(event.args[0])
+    event.proceed()
+
+
+def read_property(session: Session, call: Caller, event: calls.Call) -> Any:
+    """`comm.group` calls `Get_group`, which is unseen from here: nobody frees a property."""
+    return event.proceed()
+
+
+HANDLERS: dict[Any, Any] = {
+    **{calls.method(cls, name): make for cls, names in _MAKERS.items() for name in names.split()},
+    **{calls.method(cls, "Free"): free for cls in (MPI.Datatype, MPI.Group, MPI.Op)},
+    calls.method(MPI.Comm, "group"): read_property,
+    calls.method(MPI.Intercomm, "remote_group"): read_property,
+}

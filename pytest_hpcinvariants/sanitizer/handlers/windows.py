@@ -1,0 +1,202 @@
+"""Making and freeing windows, and the calls that open and close their epochs.
+
+`passive` has the locks, and `post_start` the epochs of `Post` and `Start`. `Lock`, `Start` and
+`Wait` first wait in our own polling loop, so that a deadlock in one is found. The standard lets
+each of them block for that long.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from pytest_hpcinvariants import calls
+from pytest_hpcinvariants.findings import is_ignored
+from pytest_hpcinvariants.sanitizer.handlers import passive, post_start
+from pytest_hpcinvariants.sanitizer.handlers.blocking import compare, make_together
+from pytest_hpcinvariants.sanitizer.handlers.one_sided import complete_calls
+from pytest_hpcinvariants.sanitizer.peers.windows import Window, followed, window
+from pytest_hpcinvariants.sanitizer.rules import conflicts
+from pytest_hpcinvariants.sanitizer.rules import epochs as rules
+from pytest_hpcinvariants.sanitizer.session import Session
+from pytest_hpcinvariants.sanitizer.state import arguments, communicators
+from pytest_hpcinvariants.sanitizer.state.epochs import Epochs
+from pytest_hpcinvariants.sanitizer.state.history import Attachment, now
+from pytest_hpcinvariants.sanitizer.state.raw import handle_of
+from pytest_hpcinvariants.sanitizer.state.records import Caller, Part
+
+#: The assertions of a fence that all ranks must give, if one does.
+_JOINT_ASSERTIONS = {"MODE_NOPRECEDE": MPI.MODE_NOPRECEDE, "MODE_NOSUCCEED": MPI.MODE_NOSUCCEED}
+
+
+def create(session: Session, call: Caller, event: calls.WindowCall) -> Any:
+    parent = communicators.communicator(event.comm)
+    if parent is None or parent.is_inter:
+        return session.proceed(event)
+    win = make_together(session, call, parent, Part(f"Win.{call.method}"), event)
+    memory = arguments.simple(event.memory, writes=False)
+
+    def know() -> Window:
+        comm = communicators.private_copy(
+            parent, f"the window from {call.method} at {call.location}"
+        )
+        return Window(win, comm, call, memory.element if memory else None)
+
+    session.stores.watch(session.waiting.unlocked(know))
+    session.handles.add(win, call, session.progress.fixture)
+    return win
+
+
+def attach_or_detach(session: Session, call: Caller, event: calls.WindowCall) -> None:
+    event.proceed()
+    known, memory = window(event.win), MPI.buffer.frombuffer(event.memory, readonly=True)
+    if known is None or known not in followed:
+        return
+    address, size = memory.address, len(memory)
+    if call.method == "Attach":
+        known.attached.add(Attachment(address, address + size))
+        known.reachable[address, size] = known.places[known.comm.rank]._replace(start=address)
+    else:
+        known.reachable = {at: place for at, place in known.reachable.items() if at[0] != address}
+    session.stores.watch(known)
+
+
+def free(session: Session, call: Caller, event: calls.WindowCall) -> None:
+    win, known, can_be_freed = event.win, window(event.win), True
+    if known is not None:
+        compare(session, call, known.comm, Part("Win.Free"))
+        if known in followed:
+            can_be_freed = _close_before_free(session, call, win, known)
+        session.stores.unwatch(known)
+    # Their buffers may lie in the window, and go with it.
+    for issued in session.unflushed.take_local(handle_of(win), None):
+        session.tracker.forget(issued.operation)
+    session.unflushed.take_remote(handle_of(win), None)
+    session.handles.remove(win)
+    if can_be_freed:
+        session.proceed(event)
+    else:
+        followed.pop(known)  # type: ignore[arg-type]
+
+
+def close_epochs(session: Session, win: MPI.Win, known: Window) -> None:
+    """End what this rank can end by itself, so that the others are not kept waiting."""
+    passive.unlock_everything(session, win, known)
+    if known.epochs.start is not None:
+        win.Complete()
+        post_start.tell_complete(known)
+
+
+def _close_before_free(session: Session, call: Caller, win: MPI.Win, known: Window) -> bool:
+    """With an epoch open, MPI would refuse the call on one rank and hang on the others.
+
+    False if one stays open, since a `Post` cannot be taken back.
+    """
+    epochs, comm = known.epochs, known.comm.comm
+    # After a failure, that an epoch was left open is no news.
+    is_news = not (session.progress.has_failed or session.findings.raised)
+    mine = rules.open_at_free(call, epochs) if is_news else None
+    state = (mine, epochs.fenced_call is not None, bool(epochs.unclosed()))
+    states = session.waiting.unlocked(comm.allgather, state)
+    if not any(is_open for _, _, is_open in states):
+        return True
+    close_epochs(session, win, known)
+    if any(is_fenced for _, is_fenced, _ in states):
+        session.waiting.unlocked(win.Fence, MPI.MODE_NOSUCCEED)
+    session.waiting.unlocked(comm.Barrier)
+    is_closed = epochs.post is None or win.Test()
+    known.epochs = Epochs()
+    session.findings.add(next((finding for finding, _, _ in states if finding), None))
+    return all(session.waiting.unlocked(comm.allgather, is_closed))
+
+
+def fence(session: Session, call: Caller, event: calls.WindowCall) -> None:
+    win, assertion, entered_at = event.win, event.assertion, now()
+    known = window(win) or _adopt(session, win)
+    if known is None or not hasattr(assertion, "__index__"):
+        session.proceed(event)
+        complete_calls(session, call, win, None)
+        return
+    epochs = known.epochs
+    if known in followed:
+        session.findings.add(rules.fence(call, epochs, bool(assertion & MPI.MODE_NOPRECEDE)))
+        session.findings.raise_errors()
+    joint = " | ".join(name for name, bit in _JOINT_ASSERTIONS.items() if assertion & bit)
+    make_together(session, call, known.comm, Part("Fence", (("assertion", joint or 0),)), event)
+    complete_calls(session, call, win, None, done=entered_at)
+    _judge_epoch(session, known)
+    epochs.fenced, epochs.fenced_call = {}, None
+    epochs.fence = None if assertion & MPI.MODE_NOSUCCEED else call
+    epochs.promised_no_put = bool(assertion & MPI.MODE_NOPUT)
+
+
+def _judge_epoch(session: Session, known: Window) -> None:
+    """Each rank judges its own window, and all raise together, so that they stay in step."""
+    if is_ignored("rma-conflict"):
+        return
+    comm, epochs, unlocked = known.comm.comm, known.epochs, session.waiting.unlocked
+    by_target = [epochs.fenced.get(rank, []) for rank in range(len(known.places))]
+    arrived = [each for some in unlocked(comm.alltoall, by_target) for each in some]
+    mine = conflicts.in_one_epoch(arrived)
+    writer = next((each.call for each in arrived if "write" in each.kind), None)
+    if writer and epochs.fence and epochs.promised_no_put:
+        mine = mine or rules.broken_no_put(writer, epochs.fence.rank, "Fence")
+    session.findings.add(next(filter(None, unlocked(comm.allgather, mine)), None))
+
+
+def _adopt(session: Session, win: MPI.Win) -> Window | None:
+    """A fence is the first call in which all ranks of a window that was made unseen take part."""
+    if not win:
+        return None
+    group, known = win.Get_group(), None
+    if communicators.world_ranks(group):
+        private = session.channel.communicator_for(group)
+        name = win.name or "a window made earlier"
+        comm = communicators.adopt(private, communicators.UNKNOWN_ORIGIN, name)
+        known = Window(win, comm, None) if comm else None
+    group.Free()
+    return known
+
+
+def _synchronizing(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """`handler` also gets the window, and is used only where we know the window's epochs."""
+
+    def synchronize(session: Session, call: Caller, event: calls.WindowCall) -> Any:
+        known, rank = window(event.win), event.rank
+        is_valid = rank is None or (known and rank in range(len(known.places)))
+        if known in followed and is_valid and hasattr(event.assertion, "__index__"):
+            return handler(session, call, event, known)
+        if known in followed:  # PROC_NULL, or what MPI will refuse
+            return session.proceed(event)
+        why = "a window was made or used outside sanitized tests"
+        result = session.proceed_unchecked(event, "rma-epoch", why)
+        if known and call.method in ("Lock", "Lock_all", "Start"):
+            known.epochs.fence = None
+        if call.method.startswith(("Unlock", "Flush", "Complete")):
+            complete_calls(session, call, event.win, rank and operator.index(rank))
+        return result
+
+    return synchronize
+
+
+HANDLERS: dict[Any, Any] = {
+    calls.method(MPI.Win, name): handler
+    for names, handler in {
+        "Create Allocate Allocate_shared Create_dynamic": create,
+        "Attach Detach": attach_or_detach,
+        "Free": free,
+        "Fence": fence,
+        "Sync": lambda session, call, event: event.proceed(),  # a moment to look at the memory
+        "Lock Lock_all": _synchronizing(passive.lock),
+        "Unlock Unlock_all": _synchronizing(passive.unlock),
+        "Flush Flush_all Flush_local Flush_local_all": _synchronizing(passive.flush),
+        "Post": _synchronizing(post_start.post),
+        "Start": _synchronizing(post_start.start),
+        "Complete": _synchronizing(post_start.complete),
+        "Wait Test": _synchronizing(post_start.wait),
+    }.items()
+    for name in names.split()
+}

@@ -1,0 +1,223 @@
+"""The rules that two accesses to the same bytes of a window or a file are ordered.
+
+One-sided calls of one fence epoch are judged at its closing fence. Everything else is judged after
+the test, from the histories of all ranks.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable, Iterator, Sequence
+
+from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.sanitizer.rules import ordering
+from pytest_hpcinvariants.sanitizer.rules.ordering import Histories
+from pytest_hpcinvariants.sanitizer.rules.wording import finding
+from pytest_hpcinvariants.sanitizer.state.history import Access
+from pytest_hpcinvariants.sanitizer.state.records import RAW, Caller
+
+_MAX_FINDINGS = 3
+_MAX_NEIGHBOURS = 64
+_LOCAL = ("buffer", "store")
+_VERBS = {
+    "write": "writes them",
+    "read": "reads them",
+    "atomic write": "accumulates into them",
+    "atomic read": "reads them",
+}
+
+Span = tuple[int, int]
+#: The earlier access and its span, and the later one and its span.
+_Pair = tuple[Access, Span, Access, Span]
+
+
+def in_one_epoch(accesses: Sequence[Access]) -> Finding | None:
+    """The first conflict among one fence epoch's accesses to one rank's window."""
+    found = (_window_conflict(pair, "in one fence epoch") for pair in _pairs(accesses))
+    return min(filter(None, found), key=lambda each: each.severity, default=None)
+
+
+def in_histories(histories: Histories) -> list[Finding]:
+    """The first few conflicts of a test, one for each pair of lines."""
+    completed = ordering.completions(histories)
+    accesses = _accesses(histories, completed)
+    clocks = ordering.clocks_of(accesses, histories)
+    by_space = collections.defaultdict(list)
+    for access in sorted(accesses, key=lambda each: each.begun):
+        by_space[access.place.space].append(access)
+
+    def knows(later: Access, rank: int, time: int) -> bool:
+        return time <= (later.begun if rank == later.call.rank else clocks[later].get(rank, 0))
+
+    findings: dict[Hashable, Finding] = {}
+    for pair in (pair for same in by_space.values() for pair in _pairs(same)):
+        first, _, second, _ = pair
+        lines = frozenset((each.call.file, each.call.line) for each in (first, second))
+        if lines in findings and findings[lines].severity == "error":
+            continue
+        is_ordered = knows(second, *completed.get(first, (first.call.rank, first.done)))
+        found = None
+        if first.via.endswith("file"):
+            found = _file_conflict(pair, is_ordered, knows(second, first.call.rank, first.synced))
+        elif not (is_ordered or _is_judged_elsewhere(first, second)):
+            found = _window_conflict(pair, "with nothing to order them")
+        if found is not None:
+            findings[lines] = found
+    return sorted(findings.values(), key=lambda each: each.severity)[:_MAX_FINDINGS]
+
+
+def outside_attached(histories: Histories) -> Finding | None:
+    """A one-sided call on a dynamic window that reaches memory which was never attached."""
+    attached = {place: spans for h in histories.values() for place, spans in h.attached.items()}
+    for access in (each for history in histories.values() for each in history.accesses):
+        if access.via not in _LOCAL and (spans := attached.get(access.place)) is not None:
+            for low, high in access.spans:
+                if not any(start <= low and high <= end for start, end in spans):
+                    return finding(
+                        "buffer-bounds",
+                        f"rank {access.call.rank} reaches memory that is not attached to a window",
+                        [(access.call, f"names {low:#x} to {high:#x} of {access.place.name}")],
+                        "In a dynamic window, a displacement is the target's MPI.Get_address of "
+                        "memory that it has given to Attach.",
+                    )
+    return None
+
+
+def _accesses(histories: Histories, completed: dict[Access, tuple[int, int]]) -> list[Access]:
+    """All accesses and stores, up to the time at which the first history was full."""
+    end = min(history.full_at for history in histories.values())
+    accesses = [each for history in histories.values() for each in history.accesses]
+    writes, changes = collections.defaultdict(list), collections.defaultdict(list)
+    for each in accesses:
+        if "write" in each.kind:
+            writes[each.place.space].append((completed.get(each, (0, each.latest))[1], each))
+    for each in (each for history in histories.values() for each in history.changes):
+        changes[each.call.rank, each.place].append(each)
+    for (_, place), seen in changes.items():
+        accesses += ordering.stores(seen, writes[place.space])
+    return [each for each in accesses if each.begun < end]
+
+
+def _pairs(accesses: Sequence[Access]) -> Iterator[_Pair]:
+    """Accesses that share a byte and do not both read.
+
+    Of the earlier accesses that are alike, only the last is paired: it is the least ordered.
+    """
+    neighbours: dict[Span, list[Span]] = {}
+    reaching: list[Span] = []
+    for span in sorted({span for access in accesses for span in access.spans}):
+        reaching = [each for each in reaching if each[1] > span[0]][-_MAX_NEIGHBOURS:]
+        neighbours[span] = [span, *reaching]
+        for other in reaching:
+            neighbours[other].append(span)
+        reaching.append(span)
+    last: dict[Span, dict[Hashable, Access]] = collections.defaultdict(dict)
+    for access in accesses:
+        for span in access.spans:
+            for near in neighbours[span]:
+                for earlier in last[near].values():
+                    if "write" in earlier.kind + access.kind and earlier is not access:
+                        yield earlier, near, access, span
+            last[span][access.call.rank, access.kind, access.via, access.op, access.element] = (
+                access
+            )
+
+
+def _is_judged_elsewhere(first: Access, second: Access) -> bool:
+    if first.via == second.via == "fence":
+        return True
+    if first.via in _LOCAL and second.via in _LOCAL and first.call.rank == second.call.rank:
+        return True  # by the rules for buffers
+    return second.may_follow_flag and first.via == "remote"
+
+
+def _window_conflict(pair: _Pair, how: str) -> Finding | None:
+    first, _, second, _ = pair
+    kinds = {first.kind, second.kind}
+    if kinds == {"atomic write"} or kinds == {"atomic write", "atomic read"}:
+        return _atomic_conflict(pair, how)
+    if first.via == second.via == "fence":
+        advice = "Their order is undefined, even from one rank. Put a Fence between them, or use "
+        advice += "Accumulate for both."
+    elif first.via in _LOCAL or second.via in _LOCAL:
+        advice = "A rank's own use of its window needs synchronization too: put it in another "
+        advice += "epoch, or hold an exclusive lock on the rank's own window meanwhile."
+    elif first.call.rank == second.call.rank:
+        advice = "Calls from one rank are not ordered either. Put a Flush between them: "
+        advice += "Flush_local, or waiting for a request, completes a write only at its origin."
+    else:
+        advice = "A shared lock keeps nobody out. Use LOCK_EXCLUSIVE, or Accumulate and "
+        advice += "Fetch_and_op, or complete the first call and then tell the other rank."
+    return finding(
+        "rma-conflict", f"two accesses {how} meet at {_where(pair)}", _sides(pair), advice
+    )
+
+
+def _atomic_conflict(pair: _Pair, how: str) -> Finding | None:
+    """Atomic calls may meet if they have the same elements, and one operation."""
+    first, first_span, second, second_span = pair
+    is_minor = False
+    if first.element and second.element and RAW not in (first.element[0], second.element[0]):
+        if first.element != second.element:
+            sides = [(each.call, f"has {each.element[0]}") for each in (first, second)]  # type: ignore[index]
+            return _not_atomic(pair, how, "different types", sides)
+        if (first_span[0] - second_span[0]) % first.element[1]:
+            return _not_atomic(pair, how, "elements that overlap in part", _sides(pair))
+    ops = {first.op, second.op} - {"", "MPI.NO_OP"}
+    if len(ops) < 2 or first.call.rank == second.call.rank:  # from one rank, they are ordered
+        return None
+    # Locks built from atomic calls often reset a counter, and libraries let that work.
+    is_minor = "MPI.REPLACE" in ops
+    sides = [(each.call, f"has op={each.op}") for each in (first, second)]
+    return _not_atomic(pair, how, "different operations", sides, is_minor)
+
+
+def _not_atomic(
+    pair: _Pair, how: str, what: str, sides: list[tuple[Caller, str]], is_minor: bool = False
+) -> Finding:
+    return finding(
+        "rma-conflict",
+        f"two atomic calls {how} meet with {what} at {_where(pair)}",
+        sides,
+        "MPI makes them atomic only if they have the same elements and the same operation.",
+        "warning" if is_minor else "error",
+    )
+
+
+def _file_conflict(pair: _Pair, is_ordered: bool, is_synced: bool) -> Finding | None:
+    first, _, second, _ = pair
+    is_one_rank = first.call.rank == second.call.rank
+    if first.via == second.via == "atomic file":
+        return None
+    if not is_ordered:
+        advice = "Complete the first before the second begins."
+        if not is_one_rank:
+            advice = "What the file then holds, or gives, is undefined. Offsets count in the etype "
+            advice += "of the view, which is bytes until Set_view. If the ranks are meant to share "
+            advice += "bytes, put Sync, Barrier, Sync between them, or call Set_atomicity(True)."
+        headline = f"two accesses with nothing to order them meet at {_where(pair)}"
+        return finding("file-conflict", headline, _sides(pair), advice)
+    if is_one_rank or is_synced or first.kind == "read":
+        return None
+    return finding(
+        "file-conflict",
+        f"rank {second.call.rank} uses {_where(pair)}, which rank {first.call.rank} has not synced",
+        _sides(pair),
+        "The calls are ordered, but on a parallel file system the write may still be in a cache. "
+        "Put Sync, Barrier, Sync between them, or close the file and open it again.",
+        "warning",
+    )
+
+
+def _where(pair: _Pair) -> str:
+    first, first_span, second, second_span = pair
+    place = (second if first.via in _LOCAL else first).place
+    low, high = max(first_span[0], second_span[0]), min(first_span[1], second_span[1])
+    return f"bytes {low - place.start:,} to {high - place.start:,} of {place.name}"
+
+
+def _sides(pair: _Pair) -> list[tuple[Caller, str]]:
+    return [
+        (each.call, "is followed by a store to them" if each.via == "store" else _VERBS[each.kind])
+        for each in (pair[0], pair[2])
+    ]

@@ -1,0 +1,110 @@
+"""A rank's record of who touched a window or a file, and of what ordered the ranks meanwhile.
+
+It is kept only while there is a window or a file. After the test, `rules/conflicts.py` puts the
+histories of all ranks together. Ordering is told by tokens: a rank that *acquires* a token comes
+after all that ranks did before they *released* it. A send releases the token that its receive
+acquires, for example. Times are nanoseconds of the host's monotonic clock.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
+
+from pytest_hpcinvariants.sanitizer.state.records import Caller
+
+MAX_ENTRIES = 100_000
+MAX_SPANS = 4096
+NEVER = 1 << 63
+#: Acquired where ranks may have been ordered in a way that we do not see.
+EVERYTHING = "everything"
+
+Kind = Literal["write", "read", "atomic write", "atomic read"]
+Spans = list[tuple[int, int]]
+
+# Not `time.monotonic_ns`, which tests replace.
+now = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
+
+
+class Place(NamedTuple):
+    """A window's part on one rank, a shared window, or a file."""
+
+    #: Equal for places whose positions count from the same zero, as for one rank's memory.
+    space: Hashable
+    #: Such as "rank 0, in the window from Create at test_it.py:7".
+    name: str
+    #: The position of its first byte.
+    start: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class Access:
+    """A read or write of some bytes. It comes before whatever comes after `done` on its rank."""
+
+    call: Caller
+    kind: Kind
+    place: Place
+    spans: Spans
+    #: What makes it: a one-sided call in a fence epoch or in another, a buffer argument that lies
+    #: in a window, a store by the rank's own code, or a call on a file, in atomic mode or not.
+    via: Literal["fence", "remote", "buffer", "store", "file", "atomic file"]
+    begun: int = dataclasses.field(default_factory=now)
+    done: int = NEVER
+    #: The target, if the access is complete only when that rank's `Win.Wait` returns.
+    completed_by: tuple[int, Hashable] | None = None
+    #: The times between which it may have changed memory.
+    earliest: int = dataclasses.field(default_factory=now)
+    latest: int = NEVER
+    #: The bytes that it writes, if they are few and in one span.
+    data: bytes | None = None
+    #: Of an atomic access: its operation, and the name and size of its elements.
+    op: str = ""
+    element: tuple[str, int] | None = None
+    #: Of a store: a loop before it may have waited for another rank to set a flag in the window.
+    may_follow_flag: bool = False
+    #: When a write to a file was followed by `Sync` or `Close`.
+    synced: int = NEVER
+
+
+class Attachment(NamedTuple):
+    """Memory of a dynamic window, in which its one-sided calls may reach."""
+
+    low: int
+    high: int
+
+
+class AccessHistory:
+    """Plain data, which goes to the controller as it is."""
+
+    def __init__(self) -> None:
+        self.is_on = False
+        #: The time, whether it is a release, and the token.
+        self.orderings: list[tuple[int, bool, Hashable]] = []
+        self.accesses: list[Access] = []
+        #: Changes seen in this rank's windows. Those that no access explains are its own stores.
+        self.changes: list[Access] = []
+        #: What was ever attached to this rank's dynamic windows.
+        self.attached: dict[Place, set[Attachment]] = {}
+        self.full_at = NEVER
+
+    def release(self, token: Hashable) -> None:
+        """Call it before the MPI call that others may notice."""
+        if self.is_on and self._has_room():
+            self.orderings.append((now(), True, token))
+
+    def acquire(self, token: Hashable) -> None:
+        """Call it after the MPI call that has noticed others."""
+        if self.is_on and self._has_room():
+            self.orderings.append((now(), False, token))
+
+    def add(self, access: Access) -> None:
+        if self.is_on and self._has_room():
+            (self.changes if access.via == "store" else self.accesses).append(access)
+
+    def _has_room(self) -> bool:
+        if len(self.orderings) + len(self.accesses) + len(self.changes) >= MAX_ENTRIES:
+            self.full_at = min(self.full_at, now())
+        return self.full_at == NEVER

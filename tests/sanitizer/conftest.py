@@ -1,0 +1,1 @@
+collect_ignore = ["corpus"]  # test_corpus.py runs it
