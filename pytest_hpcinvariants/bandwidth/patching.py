@@ -1,8 +1,8 @@
 """Puts a wrapper around a method of an object, a class or a module, and takes it off again.
 
 An object's method is replaced on its class where that is possible, by a function that looks the
-object up and lets others' calls pass. That works with `__slots__` and for `__call__`, and leaves nothing in the
-object for `copy` or `pickle` to find.
+object up and lets others' calls pass. That works with `__slots__` and for `__call__`, and leaves
+nothing in the object for `copy` or `pickle` to find.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ def _for_one_object(target: object, name: str, declared: Function, wrap: Wrap) -
         if before is wrappers[None]:
             undo.callback(wrappers.pop, id(target))
         else:
-            undo.callback(wrappers.update, {id(target): before})
+            undo.callback(wrappers.__setitem__, id(target), before)
         yield
 
 
