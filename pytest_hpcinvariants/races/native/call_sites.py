@@ -44,6 +44,8 @@ class CallSite:
     frame_ids: list[int] = dataclasses.field(default_factory=list)
     #: The most times that it was woken in one run.
     woken: int = 0
+    #: Whether the line waits by way of the C++ library.
+    uses_cxx_library: bool = False
 
 
 class CallSites:
@@ -52,6 +54,8 @@ class CallSites:
         self.by_key: dict[int, CallSite] = {}
         #: Those whose deadline is too far off to be meant.
         self.endless: set[int] = set()
+        #: The kinds of timed wait that the program made and that are not raced.
+        self.unraced: set[str] = set()
         self._folder = folder
         self._symbols: dict[ReturnAddress, list[SourceLine]] = {}
 
@@ -59,6 +63,8 @@ class CallSites:
         """Take in the log of a run in which nothing was injected."""
         stacks = []
         for line, times in collections.Counter(log).items():
+            if line.startswith("unraced "):
+                self.unraced.add(line.removeprefix("unraced "))
             kind, *fields = line.split("\t")
             parts = (field.split(" ", 2) for field in fields)
             if stack := [
@@ -74,6 +80,7 @@ class CallSites:
                 self.endless.add(site.key)
                 continue
             site = self.by_key.setdefault(site.key, site)
+            site.uses_cxx_library |= self._symbols.get(stack[0], [None])[0] != symbol
             if frame.id not in site.frame_ids:
                 site.frame_ids.append(frame.id)
             woken[site.key] += times

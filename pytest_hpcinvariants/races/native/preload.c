@@ -6,6 +6,7 @@
  * taken is given back, and one that is free at once never times out.
  */
 #define _GNU_SOURCE
+#undef _FORTIFY_SOURCE /* It would define some of the functions that we do. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <execinfo.h>
@@ -13,6 +14,7 @@
 #include <limits.h>
 #include <link.h>
 #include <linux/futex.h>
+#include <poll.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
@@ -22,8 +24,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/select.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/timerfd.h>
@@ -45,6 +50,7 @@ struct state {
     uint32_t log_limit;  /* lines for each stack */
     uint32_t occurrence; /* the woken wait at the target that loses, from 1; 0 for none */
     uint32_t seen;
+    uint32_t rereads_futex;        /* whether the target is a wait of the C++ library */
     uint32_t targets[MAX_TARGETS]; /* ids of the frames that are one call site */
     uint32_t logged[BUCKETS];
 };
@@ -73,6 +79,14 @@ static void append(const char *text, size_t length)
         close(fd);
     }
 }
+
+/* Logs, once in each process, a kind of timed wait that is not raced. */
+#define NOT_RACED(kind)                                                     \
+    do {                                                                    \
+        static bool logged;                                                 \
+        if (state && !__atomic_exchange_n(&logged, true, __ATOMIC_RELAXED)) \
+            append("unraced " kind "\n", sizeof "unraced " kind);           \
+    } while (0)
 
 __attribute__((constructor)) static void start(void)
 {
@@ -276,6 +290,27 @@ static const struct timespec *begin(struct wait *wait)
     return &wait->real;
 }
 
+/* A wait that is given as a length of time. Its deadline is put in `space`. */
+static struct wait wait_for(const struct timespec *length, struct timespec *space)
+{
+    struct wait wait = {.clock = CLOCK_MONOTONIC};
+    if (length->tv_sec >= 0 && length->tv_sec < FOREVER && length->tv_nsec >= 0 &&
+        length->tv_nsec < SECOND) {
+        *space = timespec_of(real_now(CLOCK_MONOTONIC) + jumped() + nanoseconds(length));
+        wait.deadline = space;
+    }
+    return wait;
+}
+
+/* Like begin, for such a wait: the length to give the real one. */
+static const struct timespec *time_left(struct wait *wait, const struct timespec *length,
+                                        struct timespec *space)
+{
+    begin(wait);
+    *space = timespec_of(state->patience);
+    return wait->hurried ? space : length;
+}
+
 static void jump_past(const struct wait *wait)
 {
     int64_t needed = nanoseconds(wait->deadline) - real_now(wait->clock) + MARGIN;
@@ -424,56 +459,6 @@ int pthread_mutex_clocklock(pthread_mutex_t *mutex, clockid_t clock, const struc
     return mutex_result(mutex, &wait, NEXT(pthread_mutex_clocklock)(mutex, clock, begin(&wait)));
 }
 
-/* Other waits until a time of day. They are not raced, but must not be longer by the jump. */
-
-#define TRANSLATED(name, clock, parameters, ...)                                   \
-    int name parameters                                                            \
-    {                                                                              \
-        struct timespec space;                                                     \
-        return NEXT(name)(__VA_ARGS__, real_deadline(clock, deadline, &space));    \
-    }
-#define DEADLINE const struct timespec *deadline
-
-TRANSLATED(pthread_rwlock_timedrdlock, CLOCK_REALTIME, (pthread_rwlock_t *l, DEADLINE), l)
-TRANSLATED(pthread_rwlock_timedwrlock, CLOCK_REALTIME, (pthread_rwlock_t *l, DEADLINE), l)
-TRANSLATED(pthread_rwlock_clockrdlock, c, (pthread_rwlock_t *l, clockid_t c, DEADLINE), l, c)
-TRANSLATED(pthread_rwlock_clockwrlock, c, (pthread_rwlock_t *l, clockid_t c, DEADLINE), l, c)
-TRANSLATED(pthread_timedjoin_np, CLOCK_REALTIME, (pthread_t t, void **r, DEADLINE), t, r)
-TRANSLATED(pthread_clockjoin_np, c, (pthread_t t, void **r, clockid_t c, DEADLINE), t, r, c)
-TRANSLATED(cnd_timedwait, CLOCK_REALTIME, (void *cond, void *mutex, DEADLINE), cond, mutex)
-TRANSLATED(mtx_timedlock, CLOCK_REALTIME, (void *mutex, DEADLINE), mutex)
-
-int clock_nanosleep(clockid_t clock, int flags, const struct timespec *until, struct timespec *left)
-{
-    struct timespec space;
-    if (flags & TIMER_ABSTIME)
-        until = real_deadline(clock, until, &space);
-    return NEXT(clock_nanosleep)(clock, flags, until, left);
-}
-
-int timerfd_settime(int fd, int flags, const struct itimerspec *timer, struct itimerspec *old)
-{
-    struct itimerspec real = *timer;
-    struct timespec space;
-    /* Its clock is not known here, but any near time is before the end of the longest one. */
-    if (flags & TFD_TIMER_ABSTIME && (real.it_value.tv_sec || real.it_value.tv_nsec))
-        real.it_value = *real_deadline(CLOCK_REALTIME, &timer->it_value, &space);
-    return NEXT(timerfd_settime)(fd, flags, &real, old);
-}
-
-/* std::future and Rust's standard library wait on a futex themselves. */
-long syscall(long number, ...)
-{
-    long a[6];
-    struct timespec space;
-    va_list arguments;
-    va_start(arguments, number);
-    for (int i = 0; i < 6; i++)
-        a[i] = va_arg(arguments, long);
-    va_end(arguments);
-    if (number == SYS_futex && ((int)a[1] & FUTEX_CMD_MASK) == FUTEX_WAIT_BITSET) {
-        clockid_t clock = a[1] & FUTEX_CLOCK_REALTIME ? CLOCK_REALTIME : CLOCK_MONOTONIC;
-        a[3] = (long)real_deadline(clock, (const struct timespec *)a[3], &space);
-    }
-    return NEXT(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
-}
+#include "futex_waits.c"
+#include "file_waits.c"
+#include "unraced_waits.c"

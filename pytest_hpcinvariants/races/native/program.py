@@ -19,7 +19,7 @@ from pytest_hpcinvariants.units import format_duration
 
 # `struct state` of preload.c.
 _MAX_TARGETS = 16
-_STATE = struct.Struct(f"=qqIIII{_MAX_TARGETS}I{16384 * 4}x")
+_STATE = struct.Struct(f"=qqIIIII{_MAX_TARGETS}I{16384 * 4}x")
 
 _SANITIZERS = ("ASAN_OPTIONS", "TSAN_OPTIONS", "UBSAN_OPTIONS", "MSAN_OPTIONS", "LSAN_OPTIONS")
 _SANITIZER_REPORT = re.compile(
@@ -41,6 +41,8 @@ class Injection:
     occurrence: int = 0
     #: Real seconds after which any other wait is hurried to its deadline.
     patience: float = 0
+    #: Whether the C++ library makes the wait, and so reads a futex again after its timeout.
+    rereads_futex: bool = False
 
 
 @dataclasses.dataclass
@@ -69,7 +71,8 @@ class NativeProgram:
     def run(self, injection: Injection) -> ProgramRun:
         targets = [*injection.frame_ids, *[0] * _MAX_TARGETS][:_MAX_TARGETS]
         patience = round(injection.patience * 1e9)
-        state = (0, patience, os.getpid(), self.log_limit, injection.occurrence, 0, *targets)
+        target = (injection.occurrence, 0, injection.rereads_futex, *targets)
+        state = (0, patience, os.getpid(), self.log_limit, *target)
         (self.folder / "state").write_bytes(_STATE.pack(*state))
         (self.folder / "log").write_bytes(b"")
         started = time.monotonic()

@@ -79,6 +79,9 @@ class NativeSearch:
             tried.add((site.key, nth))
             if not self._try(site, nth):
                 self.not_tried.append(f"{_name(site, nth)} was not woken again")
+        if self._sites.unraced:
+            self.exhausted = False
+            self.not_tried.append(self._unraced())
         if self._sites.endless:
             endless = plural(len(self._sites.endless), "call site")
             self.not_tried.append(f"{endless} with a deadline more than 30 days off")
@@ -107,10 +110,14 @@ class NativeSearch:
         if until is None and not self._sites.endless:
             raise CannotRace(
                 f"no timed wait was woken in {_ATTEMPTS} runs of {self._command()}.\n"
-                "One must block in a timed wait on a pthread condition variable, semaphore or "
-                "mutex, and then be signalled.\nWaits on a raw futex (std::future, "
-                "std::counting_semaphore) and those of a static binary are not seen."
+                "One must block in a timed wait on a condition variable, semaphore, mutex or "
+                "futex, or in poll, select or epoll, and then be woken."
+                + f"\nIt made {self._unraced()}."
+                * bool(self._sites.unraced)
             )
+
+    def _unraced(self) -> str:
+        return f"timed waits of a kind that is not raced: {', '.join(sorted(self._sites.unraced))}"
 
     def _learn(self, run: ProgramRun) -> None:
         """From a run in which nothing was injected."""
@@ -146,7 +153,7 @@ class NativeSearch:
 
     def _inject(self, site: CallSite, nth: int) -> ProgramRun | None:
         for _ in range(_ATTEMPTS):
-            run = self._run(Injection(site.frame_ids, nth, self._patience))
+            run = self._run(Injection(site.frame_ids, nth, self._patience, site.uses_cxx_library))
             if "injected" in run.log:
                 return run
             if "hurried" not in run.log:

@@ -80,6 +80,29 @@ def test_each_kind_of_wait_loses_in_a_way_that_posix_allows(deadline_race, failu
     assert "Its last output:\n  timed out" in message
 
 
+@pytest.fixture(scope="module")
+def other_waits(build):
+    return build(WAITS.with_name("other_waits.cpp"), "-std=c++20", "-O2", "-g", optional=True)
+
+
+@pytest.mark.parametrize("kind", ["future", "semaphore", "futex", "poll", "select", "epoll"])
+def test_a_wait_on_a_futex_or_on_files_loses_and_the_completion_is_kept(
+    deadline_race, failure, other_waits, kind
+):
+    deadline_race.native([other_waits, kind, "recover"], strict=True)
+    message = failure(other_waits, kind, "crash")
+    assert message.startswith("[deadline-race] my other_waits died of SIGSEGV")
+    assert re.search(r"wait 1 in main at \S*other_waits.cpp:\d+ was woken", message)
+
+
+def test_a_kind_of_wait_that_is_not_raced_is_named(failure, other_waits, run):
+    assert "not raced: sigtimedwait" in failure(other_waits, "none", "unraced")
+    argv = [str(other_waits), "poll", "unraced"]
+    result = run(f"def test_it(deadline_race): deadline_race.native({argv})")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["searches bounded: 1", "*not raced: sigtimedwait"])
+
+
 def test_a_hang(failure, waits):
     assert "hung: it had not ended after 1.00 s" in failure(waits, "cond", "hang", timeout="1 s")
 
