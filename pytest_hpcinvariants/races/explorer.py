@@ -29,6 +29,7 @@ from pytest_hpcinvariants.wording import plural
 
 # How often a failed schedule is tried again, in a test that a set keeps from repeating.
 _TRIES_WITH_A_SET = 20
+_UNCLEAR = "\nThis is only a warning, as the test may rely on the timing that the schedule changed."
 _DETERMINISM_ADVICE = (
     "Each run must do the same under the same schedule. Look for state that outlives a run\n"
     "(a global, a cache, a wider-scoped fixture), a loop over a set of objects, a random\n"
@@ -120,11 +121,15 @@ class Explorer:
             exhausted &= self._run_pass(plain, only_warns)
         self._outcome.exhausted = exhausted and self._outcome.unordered_set is None
         if self._outcome.failure is None:
-            self._require_checked(checked_code or races_own)
+            # With no marker, it is enough that there was something to search.
+            is_varied = self._unmarked and (self._outcome.schedules > 1 or plain.clock.origins)
+            self._require_checked(bool(checked_code or races_own or is_varied))
 
     def _run_plain(self) -> ScheduleRecord:
         """Run the plain schedule until it has passed twice in the same way."""
         first = self._runner.run(Choices(Plan()))
+        if self._unmarked:
+            self._honest.tolerate(first)
         if self._cause(first) is not None and self._runner.random.was_drawn_from():
             self._runner.random.uses_given_states = True
             first = self._runner.run(Choices(Plan()))
@@ -176,7 +181,8 @@ class Explorer:
         if not is_doubtful:
             raise _SearchOver(self._confirm(record, cause))
         if self._outcome.failure is None:  # The search goes on, as it may still find an error.
-            self._outcome.failure = _as_warning(self._confirm(record, cause))
+            why = _UNCLEAR * (blame == Blame.UNCLEAR)
+            self._outcome.failure = _as_warning(self._confirm(record, cause), why)
         return False
 
     def _blame(self, record: ScheduleRecord, cause: Cause) -> Blame:
@@ -276,9 +282,8 @@ def _needs_own_waits(record: ScheduleRecord, cause: Cause) -> bool:
     return any(own) and (record.clock.races_own_waits or all(own))
 
 
-def _as_warning(failure: ScheduleFailure) -> ScheduleFailure:
+def _as_warning(failure: ScheduleFailure, why: str = "") -> ScheduleFailure:
     """Every warning of a search has the one rule, by which it can be silenced."""
-    finding = dataclasses.replace(failure.finding, rule="deadline-race", severity="warning")
-    if failure.finding.rule == "deadlock":
-        finding = dataclasses.replace(finding, message=f"a deadlock: {finding.message}")
-    return ScheduleFailure(finding)
+    finding = failure.finding
+    message = "a deadlock: " * (finding.rule == "deadlock") + finding.message + why
+    return ScheduleFailure(Finding("deadline-race", message, "warning", location=finding.location))

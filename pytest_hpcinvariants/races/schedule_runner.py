@@ -69,7 +69,6 @@ class ScheduleRunner:
         self._patches = Patches()
         self._watchdog = Watchdog()
         self._interruptions = Interruptions(self.sources, self._end_schedule)
-        self._left_garbage = False
 
     @contextlib.contextmanager
     def in_control(self) -> Iterator[None]:
@@ -92,7 +91,10 @@ class ScheduleRunner:
         self._patches.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore", ResourceWarning)
         warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-        self._patches.callback(lambda: self._left_garbage and gc.collect())
+        if not gc.get_freeze_count():
+            gc.freeze()  # Then a collection looks only at what the schedules have made.
+            self._patches.callback(gc.unfreeze)
+        self._patches.callback(gc.collect)
 
     def run(
         self,
@@ -117,7 +119,6 @@ class ScheduleRunner:
             stack.callback(setattr, self._watchdog, "scheduler", None)
             contextvars.copy_context().run(self._run_stages, scheduler)
         self.runs += 1
-        self._left_garbage |= bool(scheduler.attached)
         self._raise_interruption(scheduler)
         if scheduler.intrusion is not None:
             record.errors.clear()
@@ -149,7 +150,7 @@ class ScheduleRunner:
                 except BaseException as error:
                     if isinstance(error, KeyboardInterrupt) or self._test.ends_search(error):
                         scheduler.interrupt(error)
-                    record.add_error(error, main.name, main.origin)
+                    record.add_error(error, main.name, main.origin, reached_pytest=True)
                     scheduler.shorten()
         finally:
             scheduler.unwind_others()

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
+import heapq
 import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -104,6 +106,8 @@ class _ControlledLoop:
         return self.loop._ready or self.loop._stopping or self.due or self._has_events()
 
     def _has_events(self) -> bool:
+        if self.loop._scheduled and self.loop._scheduled[0].when() <= self.loop.time():
+            return True  # A timer that is not ours, such as one from before the test.
         selector = self.loop._selector
         # The one file that is always there is the loop's own wake-up socket.
         watches = selector and (len(selector.get_map()) > 1 or self.loop._signal_handlers)
@@ -171,6 +175,8 @@ class _ControlledLoop:
         if not self.loop._ready:
             self.loop.call_soon(bool)  # Or the real turn would sleep.
         _real_run_once(self.loop)
+        if self.record.errors:
+            self.record.let_go_of_collected()
 
     def _start(self, timer: _Timer) -> None:
         deadline = timer.deadline
@@ -179,7 +185,18 @@ class _ControlledLoop:
             deadline.injected = self.record.clock.list_injected(
                 deadline.who, deadline.origin, event
             )
-        self.loop._ready.append(timer)
+        if len(self.loop._selector.get_map()) == 1:
+            self.loop._ready.append(timer)
+            return
+        # In a real turn, timers run after the callbacks of sockets. So let the loop find it due.
+        long_ago = next(self.record.serials) - 1e15
+        due = asyncio.TimerHandle(long_ago, _run_timer, (timer,), self.loop, contextvars.Context())
+        heapq.heappush(self.loop._scheduled, due)
+
+
+def _run_timer(timer: _Timer) -> None:
+    if not timer.cancelled():
+        timer._run()
 
 
 def _control(me: ControlledThread, loop: Any) -> _ControlledLoop:
@@ -201,14 +218,15 @@ def _call_at(
     loop: Any, when: float, callback: Callable[..., object], *args: Any, context: Any = None
 ) -> Any:
     me = current()
-    if me is None or when is None or loop.is_closed():
+    # A test that has put a mock in the place of the loop's clock moves time by itself.
+    if me is None or when is None or loop.is_closed() or "time" in vars(loop):
         return _real_call_at(loop, when, callback, *args, context=context)
     control = _control(me, loop)
-    setter = sys._getframe(1)
-    if setter.f_code.co_name == "call_later" and setter.f_back is not None:
-        setter = setter.f_back
+    setter = _asker(sys._getframe(1))
     origin = me.where().overridden()
-    delays = _is_delay(me, setter, origin.in_test)
+    is_bare = me.record.sources.is_users(setter)
+    # A test that calls `call_later` itself is arranging an event, not bounding a wait.
+    delays = setter.f_code.co_name == "sleep" or (is_bare and origin.in_test)
     seconds = when - loop.time()
     timer = _Timer(when, callback, args, loop, context)
     timer.control, timer.setter = control, setter
@@ -216,6 +234,7 @@ def _call_at(
     timer.deadline = Deadline(
         me.name, origin, seconds, "delay" if delays else "timeout", run=control.expire
     )
+    timer.deadline.is_bare_timer = is_bare
     control.timers[timer.deadline] = timer
     if seconds > 0:
         me.log("sets a timer", f" of {format_duration(seconds)}")
@@ -227,12 +246,11 @@ def _call_at(
     return timer
 
 
-def _is_delay(me: ControlledThread, setter: Any, in_test: bool) -> bool:
-    """Whether a timer is meant to run out, judged by the calls that led to it."""
+def _asker(setter: Any) -> Any:
+    """The frame that wants a timer, beyond the loop's own ways to set one."""
     while setter.f_code.co_name in _SCHEDULING_CALLS:
         setter = setter.f_back
-    # A test that calls `call_later` itself is arranging an event, not bounding a wait.
-    return setter.f_code.co_name == "sleep" or (in_test and me.record.sources.is_users(setter))
+    return setter
 
 
 def _create_future(loop: Any) -> Any:
@@ -276,7 +294,8 @@ def _run_handle(handle: Any) -> None:
 
 def _call_exception_handler(loop: Any, context: dict[str, Any]) -> None:
     me = current()
-    in_callback = "handle" in context and "exception" in context
+    # The callback of a stream server trips over a handler that was cancelled, before Python 3.12.
+    in_callback = "handle" in context and isinstance(context.get("exception"), Exception)
     if me is not None and in_callback and loop.get_exception_handler() is None:
         me.record.add_error(context["exception"], me.name, me.origin)
     else:

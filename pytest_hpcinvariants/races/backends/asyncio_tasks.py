@@ -19,9 +19,11 @@ from pytest_hpcinvariants.races.runtime.scheduler import ControlledThread, curre
 class _HashedByAge:
     """`wait`, `TaskGroup` and `run` keep tasks in sets, which must have one order in every run."""
 
+    __slots__ = ()
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         me = current()
-        self._serial = next(me.record.serials) if me else 0
+        self._serial = next(me.record.serials) if me else 0  # type: ignore[misc]
         super().__init__(*args, **kwargs)
 
     def __hash__(self) -> int:

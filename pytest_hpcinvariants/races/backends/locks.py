@@ -44,6 +44,7 @@ def wait(me: ControlledThread, awaited: Waitable, timeout: float | None) -> Dead
         return None
     deadline = Deadline(me.name, me.where().overridden(), timeout, "timeout")
     deadline.is_join = isinstance(awaited, ControlledThread)
+    deadline.is_bare_timer = type(me.thread) is threading.Timer and deadline.origin == me.origin
     me.log("waits", f" up to {format_duration(timeout)}")
     me.pause_until(awaited, deadline)
     me.log("times out" if deadline.timed_out else "wakes")

@@ -24,6 +24,7 @@ class HonestTimeouts:
         self._classes = settings.allowed
         self._sources = sources
         self._learnt: set[object] = set()
+        self._usual: set[object] = set()
 
     def __contains__(self, error: BaseException) -> bool:
         if isinstance(error, self._classes):
@@ -35,6 +36,15 @@ class HonestTimeouts:
     def learn(self, error: BaseException) -> None:
         """From now on, this class is honest where it comes from this line."""
         self._learnt.add(self._signature(error))
+
+    def tolerate(self, record: ScheduleRecord) -> None:
+        """Accept the exceptions with which threads and tasks end in this run, if they recur."""
+        self._usual |= {self._signature(r.error) for r in record.errors if not r.reached_pytest}
+
+    def excuses_in_background(self, raised: RaisedError, error: BaseException) -> bool:
+        """A server whose client has given up finds its connection closed."""
+        hung_up = bool(raised.progress.injected) and isinstance(error, ConnectionError | EOFError)
+        return hung_up or self._signature(error) in self._usual
 
     def _signature(self, error: BaseException) -> object:
         return type(error), self._sources.of_error(error)
@@ -69,6 +79,7 @@ def judge(record: ScheduleRecord, honest: HonestTimeouts) -> Judgement:
                 judgement.timeouts.append(raised)
             elif not (
                 raised.is_kept
+                or (not raised.reached_pytest and honest.excuses_in_background(raised, error))
                 or raised.is_collected()
                 or (origin.in_test and judgement.lost_a_thread(before=raised))
             ):

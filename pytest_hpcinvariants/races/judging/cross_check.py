@@ -71,7 +71,8 @@ class CrossCheck:
         if not waits:
             # Only the order of threads changed, on which a test may depend as well as the code.
             return Blame.UNCLEAR if in_test and self._unmarked else Blame.CODE
-        blame = Blame.CODE
+        is_only_logged = not any(raised.reached_pytest for raised in record.errors)
+        blame = Blame.UNCLEAR if self._unmarked and in_test and is_only_logged else Blame.CODE
         for wait in reversed(waits):
             if wait.is_own:
                 blame = min(blame, self._blame_own_wait(record, cause, wait))
@@ -89,14 +90,14 @@ class CrossCheck:
             return Blame.NONE
         second = judge(run.record, self._honest).cause
         reaction = self._reaction(run, second)
-        expires_anyway = wait.origin[:2] in self._plain.record.clock.expired_lines
-        if wait.kind == "timeout" and not expires_anyway and not reaction:
+        if wait.kind == "timeout" and not self._expires_anyway(wait) and not reaction:
             return Blame.NONE  # A safety net.
         if second is None:
             return Blame.CODE
         if self._place(second) != self._place(cause):
             # Such as `sleep(1); assert started; task.cancel()`, which tests a cancellation too.
-            return Blame.CODE if cause.progress.cancellations else Blame.NONE
+            went_on_to_cancel = cause.progress.cancellations > second.progress.cancellations
+            return Blame.CODE if went_on_to_cancel else Blame.NONE
         if reaction and not self._is_about_the_wait(run, second, reaction):
             return Blame.CODE
         return Blame.NONE
@@ -107,7 +108,8 @@ class CrossCheck:
         run = self._expiring_at_once(record, wait)
         if run is None:
             return Blame.UNCLEAR
-        if self._learn_timeouts(run) and judge(record, self._honest).cause is None:
+        self._learn_timeouts(run)
+        if judge(record, self._honest).cause is None:
             return Blame.NONE
         second = judge(run.record, self._honest).cause
         if second is None:
@@ -122,9 +124,15 @@ class CrossCheck:
         if reaction and same_place:
             return Blame.NONE if about_the_wait else Blame.CODE
         collected_by_code = any(r.error in self._honest for r in second.progress.collected)
-        if about_the_wait or collected_by_code or wait.kind == "delay":
+        is_meant_to_expire = (
+            wait.kind == "delay" or wait.is_bare_timer or self._expires_anyway(wait)
+        )
+        if about_the_wait or collected_by_code or is_meant_to_expire:
             return Blame.NONE
         return Blame.UNCLEAR
+
+    def _expires_anyway(self, wait: Deadline) -> bool:
+        return wait.origin[:2] in self._plain.record.clock.expired_lines
 
     def _is_accident(self, cause: Cause) -> bool:
         """Whether the code under test crashed, which no expiry of its own waits excuses."""
@@ -134,37 +142,34 @@ class CrossCheck:
             return False
         return not raising.is_deliberate(cause.error, self._sources)
 
-    def _learn_timeouts(self, run: _TracedRun) -> bool:
+    def _learn_timeouts(self, run: _TracedRun) -> None:
         """Learn what the call that waited raises, on purpose, when its wait simply runs out."""
         wait, sources = run.record.clock.moved[-1], self._sources
         met = [event.error for event in run.events if event.error is not None]
         met += [error for raised in run.record.errors for error in leaves(raised.error)]
-        usual = {type(event.error) for event in self._plain.events}
-        from_wait = [error for error in met if raising.comes_out_of(error, wait, sources)]
-        # Only the first: what a later call raises may be the damage that the timeout has done.
-        first = next((e for e in from_wait if type(e) not in usual), next(iter(from_wait), None))
-        if first is None or not raising.is_deliberate(first, sources):
-            return False
-        if self._unmarked or raising.could_mean_timeout(first):
-            self._honest.learn(first)
-        return first in self._honest
+        for error in met:
+            if (
+                raising.comes_out_of(error, wait, sources)
+                and raising.is_deliberate(error, sources)
+                and (self._unmarked or raising.could_mean_timeout(error))
+            ):
+                self._honest.learn(error)
 
     def _reaction(self, run: _TracedRun, failure: Cause | None) -> _Reaction:
         """What the test did about the expiry, which it does not do in the plain run."""
         record, plain = run.record, self._plain
         progress = failure.progress if failure else record.progress()
-        functions = {function for function, _ in record.clock.moved[-1].callers}
+        functions = {frame.f_code for frame, _ in record.clock.moved[-1].callers}
         functions |= {frame.f_code for frame, _ in self._test_frames(failure)}
-        escaped = [raised.error for raised in record.errors if raised not in progress.collected]
+        escaped = [raised.error for raised in record.errors if not raised.is_collected()]
         ways = _ways(_before(run.events, failure), functions, escaped)
         usual = _ways(plain.events, functions, [])
-        plain_errors = {(r.origin, type(r.error)) for r in plain.record.errors}
         cancellations = record.cancellations[: progress.cancellations]
         return _Reaction(
             branches=[branch for branch, way in ways if (branch, way) not in usual],
             collected=any(
                 raised.origin.in_test
-                and (raised.origin, type(raised.error)) not in plain_errors
+                and (raised.origin, type(raised.error)) not in plain.record.error_kinds
                 and not any(raised.error is error for error in escaped)
                 for raised in progress.collected
             ),
@@ -201,15 +206,16 @@ class CrossCheck:
         outcomes = assertion.variables(functools.partial(raising.holds_exception, frame))
         for branch in reaction.branches:
             outcomes |= assertion.set_by_branch(branch)
-        if wait.is_own:
+        gave_up = not (wait.is_own or reaction or _tried_again(record, wait))
+        if wait.is_own or gave_up:
             outcomes |= assertion.set_by_helpers()
-        elif not reaction and not _tried_again(record, wait):
-            for function, call_line in wait.callers:
-                if self._sources[function.co_filename] == "test":
-                    if assertion.is_at(function.co_filename, call_line):
-                        return True
-                    for call in statements.enclosing(function.co_filename, call_line)[-1:]:
-                        outcomes |= statements.written_by(call)
+        for caller, call_line in wait.callers if gave_up else ():
+            file = caller.f_code.co_filename
+            if self._sources[file] == "test":
+                if assertion.is_at(file, call_line):
+                    return True
+                for call in statements.enclosing(file, call_line)[-1:]:
+                    outcomes |= statements.written_by(call)
         return assertion.rests_on(outcomes)
 
     def _test_frames(self, failure: Cause | None) -> list[tuple[FrameType, int]]:

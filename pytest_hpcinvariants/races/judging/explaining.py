@@ -111,7 +111,7 @@ def _own_waits(record: ScheduleRecord, cause: Cause) -> list[str]:
         return []
     lines = [f"  {origin}: {_source(origin)}" for origin in origins[:_MAX_OWN_WAITS]]
     heading = "This needed the test's own waits to move, as they may on a busy machine:"
-    advice = 'If the test relies on their timing, give its marker own_waits="guard".'
+    advice = 'If the test may rely on their timing, say own_waits="guard" in its marker.'
     return ["\n".join([heading, *lines, *[advice] * record.clock.races_own_waits])]
 
 

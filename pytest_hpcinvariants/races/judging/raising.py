@@ -43,18 +43,15 @@ def could_mean_timeout(error: BaseException) -> bool:
 
 
 def comes_out_of(error: BaseException, wait: Deadline, sources: Sources) -> bool:
-    """Whether the call of the code under test that waited is the one that raised."""
-    entries = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    raising = [entry for entry in entries if sources[entry[0].co_filename] in ("test", "subject")]
-    if not raising or sources[raising[-1][0].co_filename] == "test":
-        return wait.origin.forced and bool(raising) and raising[-1] in wait.callers
-    waited = {function for function, _ in wait.callers}
-    return any(
-        function in waited
-        if sources[function.co_filename] == "subject"
-        else (function, line) in wait.callers
-        for function, line in raising
-    )
+    """Whether it comes from the very call that waited. A later call may only show the damage."""
+    entries = [e for e in traceback.walk_tb(error.__traceback__) if sources.is_users(e[0])]
+    waited = {frame for frame, _ in wait.callers}
+    in_code = [frame for frame, _ in entries if sources[frame.f_code.co_filename] == "subject"]
+    if not in_code:  # Such as from a future that the code gave to the test.
+        return any(entry in wait.callers for entry in entries[-1:])
+    # A timeout's context manager raises from its exit, in place of the cancellation.
+    is_cancelled = isinstance(error.__context__, asyncio.CancelledError)
+    return not waited.isdisjoint([frame for frame, _ in entries] if is_cancelled else in_code)
 
 
 def holds_exception(frame: FrameType, variable: str) -> bool:

@@ -12,7 +12,7 @@ import dataclasses
 import sys
 import traceback
 from collections.abc import Callable
-from types import CodeType
+from types import FrameType
 from typing import Literal
 
 from pytest_hpcinvariants.races.runtime.origins import Origin
@@ -59,6 +59,8 @@ class Deadline:
     run: Callable[[list[Deadline]], None] | None = None
     #: A test's `join(timeout=)` is never more than a safety net.
     is_join: bool = False
+    #: A `call_later` or a `threading.Timer`, at which nobody is kept waiting.
+    is_bare_timer: bool = False
 
     # The clock fills in the rest.
     raced: bool = False
@@ -67,8 +69,8 @@ class Deadline:
     number: int | None = None
     plan: Plan = dataclasses.field(default_factory=Plan)
     rows_before: int = 0
-    #: The (function, line) pairs that led to it. Kept only for the one that expires at once.
-    callers: tuple[tuple[CodeType, int], ...] = ()
+    #: The (frame, line) pairs that led to it. Kept only for the one that expires at once.
+    callers: tuple[tuple[FrameType, int], ...] = ()
     timed_out: bool = False
     injected: InjectedDeadline | None = None
 
@@ -127,8 +129,7 @@ class VirtualClock:
         self.uses += 1
         self.reached_deadline |= not deadline.origin.in_test
         if deadline.number == self.expires_at_once:
-            stack = traceback.walk_stack(sys._getframe())
-            deadline.callers = tuple((frame.f_code, line) for frame, line in stack)
+            deadline.callers = tuple(traceback.walk_stack(sys._getframe()))
             self._jump_to(deadline, postponed=lambda other: other is not deadline)
             self.moved.append(deadline)
             self._inject(deadline)

@@ -41,6 +41,8 @@ class RaisedError:
     is_collected: Callable[[], bool] = bool
     #: A thread pool keeps an exception without a word, whether or not anyone asks.
     is_kept: bool = False
+    #: Whether it ended the test itself. Without a search, any other would only have been logged.
+    reached_pytest: bool = False
 
 
 @dataclasses.dataclass
@@ -73,6 +75,8 @@ class ScheduleRecord:
         self.rows: list[TimelineRow] = []
         self.clock = VirtualClock(self.rows, choices)
         self.errors: list[RaisedError] = []
+        #: For each exception, even one that was let go: where its task was started, and its class.
+        self.error_kinds: set[tuple[Origin, type]] = set()
         self.halt: Halt | None = None
         #: The lines of test code whose `cancel()` stopped a task that was under way.
         self.cancellations: list[Origin] = []
@@ -82,6 +86,7 @@ class ScheduleRecord:
         self.steps = 0.0
         #: Hashes for objects that end up in sets, whose order must not hang on addresses.
         self.serials = itertools.count()
+        self._first_raiser: dict[object, str] = {}
         self._names: set[str] = set()
 
     def log(self, who: str, origin: Origin, action: str, detail: str = "") -> None:
@@ -102,15 +107,25 @@ class ScheduleRecord:
         origin: Origin,
         is_collected: Callable[[], bool] = bool,
         is_kept: bool = False,
+        reached_pytest: bool = False,
     ) -> None:
         if self.halt is not None:
             return
         # Raised again by whoever awaited the task, it still belongs to the task.
-        if earlier := [raised for raised in self.errors if raised.error is error]:
-            who = earlier[0].who
-        else:
-            self.log(who, self.sources.of_error(error) or origin, f"raises {type(error).__name__}")
-        self.errors.append(RaisedError(error, who, origin, self.progress(), is_collected, is_kept))
+        key = id(error), type(error), self.sources.of_error(error)
+        if key not in self._first_raiser:
+            self._first_raiser[key] = who
+            self.log(who, key[2] or origin, f"raises {type(error).__name__}")
+        progress = self.progress()
+        raised = RaisedError(
+            error, self._first_raiser[key], origin, progress, is_collected, is_kept, reached_pytest
+        )
+        self.errors.append(raised)
+        self.error_kinds.add((origin, type(error)))
+
+    def let_go_of_collected(self) -> None:
+        """Drop exceptions that can no longer matter, as a test may check that they are freed."""
+        self.errors = [r for r in self.errors if r.progress.injected or not r.is_collected()]
 
     def close(self, halt: Halt) -> None:
         if self.halt is None:
@@ -118,7 +133,9 @@ class ScheduleRecord:
 
     def progress(self) -> ScheduleProgress:
         clock = self.clock
-        collected = tuple(raised for raised in self.errors if raised.is_collected())
+        collected = tuple(
+            raised for raised in self.errors if raised.progress.injected and raised.is_collected()
+        )
         return ScheduleProgress(
             len(self.rows),
             len(clock.injected),

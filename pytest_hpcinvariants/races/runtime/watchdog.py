@@ -71,7 +71,7 @@ class Watchdog:
                 ):
                     stalled = asleep = 0
                     continue
-                stalled += _TICK
+                stalled += max(worked, _TICK / 4)  # On a crowded machine, a thread may get little.
                 asleep = asleep + _TICK if worked / _TICK < _LITTLE_WORK else 0
                 if asleep >= _BLOCKED_SECONDS or stalled >= _BUSY_SECONDS:
                     self._break_in(scheduler, blocked=asleep >= _BLOCKED_SECONDS)

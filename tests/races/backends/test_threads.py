@@ -177,7 +177,7 @@ def test_a_timer_of_the_code_under_test_races_its_cancellation(explore, subjects
         timer.join()
         assert not fired
 
-    assert explore(test).rule == "deadline-race"
+    assert explore(test, allow=TimeoutError).rule == "deadline-race"
 
 
 def test_deadlines_expire_in_their_order(explore, subjects):
