@@ -66,7 +66,11 @@ class Comparisons:
         if self.open:
             self.open = [each for each in self.open if not self.advance(each)]
         for comparison in self.abandoned:
-            if raw.test(comparison.request) and comparison.sum[0]:
+            # Another rank's later call may have been compared with it, and waits for our part.
+            if (
+                raw.test(comparison.request)
+                and self._shared[comparison.comm.key, comparison.number]
+            ):
                 self._share(comparison)
 
     def unfinished(self) -> list[Comparison]:
