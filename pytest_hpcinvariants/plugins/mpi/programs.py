@@ -23,6 +23,7 @@ from pytest_hpcinvariants.plugins.mpi import marker, settings
 from pytest_hpcinvariants.plugins.mpi.controller.launching import launcher_of
 from pytest_hpcinvariants.plugins.options import misuse
 from pytest_hpcinvariants.plugins.ranks import WORLD
+from pytest_hpcinvariants.plugins.sanitizer import native_programs
 from pytest_hpcinvariants.units import Quantity
 
 
@@ -43,9 +44,12 @@ class Mpiexec:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         gpus: int = 0,
+        sanitize: bool = False,
     ) -> CompletedProgram:
         if isinstance(argv, str | os.PathLike) or not argv:
             raise ValueError(f'argv={argv!r} must be a list, such as ["./solver", "input.nml"]')
+        if sanitize not in (True, False, "native"):
+            raise ValueError(f"sanitize={sanitize!r} must be True or False")
         config = self._item.config
         spec = marker.make_spec(config, {"n": n, "timeout": timeout, "env": env, "gpus": gpus})
         environ = without_placement(os.environ)
@@ -55,6 +59,8 @@ class Mpiexec:
         folder = Path(cwd or ".").resolve()
         if not folder.is_dir():
             raise ValueError(f"cwd={cwd!r} is not a folder")
+        if sanitize:
+            words = native_programs.sanitized_command(self._item, words)
         launcher = launcher_of(config)
         launcher.free_slots()
         spec = dataclasses.replace(
@@ -68,4 +74,4 @@ class Mpiexec:
         except (LaunchError, ProgramError) as error:
             raise pytest.fail.Exception(f"mpiexec of {argv[0]}: {error}") from None
         checks_for(self._item).count("programs run on ranks")
-        return completed
+        return native_programs.judged(self._item, completed) if sanitize else completed

@@ -1,0 +1,33 @@
+"""The first Python code in a whole program. `MPI_Init` calls `main`, once MPI is running.
+
+It prepares the imports, which must leave the program and its MPI as they are.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+
+import mpi4py
+
+_THREAD_POOL = "OPENBLAS_NUM_THREADS"
+
+
+def main() -> None:
+    """Start the sanitizer, for as long as the program uses MPI."""
+    mpi4py.rc(initialize=False, finalize=False, errors="default")
+    # A program that this one starts is not part of the test.
+    del os.environ["HPCINVARIANTS_LIBPYTHON"]
+    _import_numpy_without_threads()
+    from pytest_hpcinvariants.sanitizer.native.program import Program
+
+    Program(ignored_rules=os.environ["HPCINVARIANTS_IGNORE"].split())
+
+
+def _import_numpy_without_threads() -> None:
+    before = os.environ.get(_THREAD_POOL)
+    os.environ[_THREAD_POOL] = "1"
+    importlib.import_module("numpy")
+    del os.environ[_THREAD_POOL]
+    if before is not None:
+        os.environ[_THREAD_POOL] = before

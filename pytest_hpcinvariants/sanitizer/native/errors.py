@@ -1,0 +1,56 @@
+"""The findings that only compiled code can have, since in Python they would be exceptions."""
+
+from __future__ import annotations
+
+from pytest_hpcinvariants.findings import Finding, Severity
+from pytest_hpcinvariants.sanitizer.rules.wording import finding
+from pytest_hpcinvariants.sanitizer.state.records import Caller
+from pytest_hpcinvariants.wording import format_ranks
+
+
+def refused_by_mpi(call: Caller, message: str, severity: Severity) -> Finding:
+    """MPI has given an error for this call. MPICH's message names the cause in its last line."""
+    lines = message.strip().splitlines()
+    return finding(
+        "mpi-error",
+        f"MPI refused a call of rank {call.rank}: {lines[0].removesuffix(', error stack:')}",
+        [(call, "")],
+        lines[-1].partition(": ")[2] if lines[1:] else "Check this call's arguments.",
+        severity,
+    )
+
+
+def stale_request(call: Caller) -> Finding:
+    """A copy of a request's handle has outlived the request."""
+    return finding(
+        "mpi-error",
+        f"rank {call.rank} uses a request that was already completed or freed",
+        [(call, "has its old handle")],
+        "MPI sets only the variable that it is given to MPI_REQUEST_NULL, and not its copies.",
+    )
+
+
+def negative_color(call: Caller, color: int) -> Finding:
+    """The standard forbids it, and not every MPI notices."""
+    return finding(
+        "mpi-error",
+        f"rank {call.rank} splits a communicator by a negative color",
+        [(call, f"has color={color}")],
+        "A color is 0 or more. For a rank that joins no communicator it is MPI_UNDEFINED.",
+    )
+
+
+def outside_mpi(ranks: list[int], said: str) -> Finding:
+    """MPI has ended the program for a call before `MPI_Init` or after `MPI_Finalize`."""
+    message = f"{format_ranks(ranks)} called MPI while it was not running. MPI said:\n\n  {said}"
+    return Finding("mpi-error", message, ranks=tuple(ranks))
+
+
+def missing_finalize(ranks: list[int]) -> Finding:
+    """These ranks ended as if all were well, with MPI still running."""
+    message = (
+        f"{format_ranks(ranks)} exited with 0 and did not call MPI_Finalize\n\n"
+        "Every rank must call it, on every path. Messages may otherwise be lost, and the launcher\n"
+        "may end the other ranks."
+    )
+    return Finding("missing-finalize", message, ranks=tuple(ranks))

@@ -1,0 +1,268 @@
+/* Stands between compiled code and MPI, and hands each call to the sanitizer in Python.
+ *
+ * The wrappers themselves are in wrappers.h, which library.py writes from the table in
+ * functions.py. Each puts its arguments in an array of words and calls `intercept`.
+ *
+ * The library is loaded in one of two ways. A rank of pytest loads it before the user's
+ * libraries. A whole program gets it through LD_PRELOAD, and then MPI_Init starts a Python.
+ * Python's functions are looked up when they are needed, so one build serves every Python.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <fenv.h>
+#include <link.h>
+#include <locale.h>
+#include <mpi.h>
+#include <pthread.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef intptr_t word;
+_Static_assert(sizeof(word) == 8, "a word must hold an MPI_Count and an MPI_Offset");
+
+/* Where a function has requests among its arguments. They always come first. */
+enum requests { NO_REQUEST, REQUEST_VALUE, REQUEST_POINTER, REQUEST_ARRAY };
+
+/* What Python needs to know of this mpi.h. */
+const word hpc_in_place = (word)MPI_IN_PLACE;
+const word hpc_status_ignore = (word)MPI_STATUS_IGNORE;
+const word hpc_statuses_ignore = (word)MPI_STATUSES_IGNORE;
+const word hpc_error_offset = offsetof(MPI_Status, MPI_ERROR);
+
+/* Python sets the first while a test is checked. The second counts calls that we could not show it. */
+word hpc_is_on, hpc_calls_in_unknown_threads;
+
+static int (*callback)(int function, word *arguments, word caller);
+static int is_whole_program;
+static struct {
+  int (*is_initialized)(void), (*take_gil)(void), (*stop_gc)(void), (*resume_gc)(void);
+  void (*drop_gil)(int), (*fetch)(void **, void **, void **), (*restore)(void *, void *, void *);
+  void *(*this_thread)(void);
+} python;
+
+static void *symbol(const char *name) { return dlsym(RTLD_DEFAULT, name); }
+
+void hpc_set_callback(int (*function)(int, word *, word)) {
+  python.is_initialized = symbol("Py_IsInitialized");
+  python.take_gil = symbol("PyGILState_Ensure");
+  python.drop_gil = symbol("PyGILState_Release");
+  python.this_thread = symbol("PyGILState_GetThisThreadState");
+  python.stop_gc = symbol("PyGC_Disable");
+  python.resume_gc = symbol("PyGC_Enable");
+  python.fetch = symbol("PyErr_Fetch");
+  python.restore = symbol("PyErr_Restore");
+  callback = function;
+}
+
+/* ---- Callers whose calls go straight to MPI: mpi4py, and the MPI library itself. ---- */
+
+static struct { word start, end; } exempt[8];
+static size_t exempt_count;
+
+static int exempt_segment(struct dl_phdr_info *object, size_t size, void *address) {
+  for (int i = 0; i < object->dlpi_phnum; i++) {
+    const ElfW(Phdr) *segment = &object->dlpi_phdr[i];
+    word start = object->dlpi_addr + segment->p_vaddr, end = start + segment->p_memsz;
+    if (segment->p_type == PT_LOAD && start <= (word)address && (word)address < end) {
+      exempt[exempt_count].start = start;
+      exempt[exempt_count++].end = end;
+      return 1;
+    }
+  }
+  return 0;
+}
+
+void hpc_exempt_library_of(void *function) {
+  if (exempt_count < sizeof exempt / sizeof *exempt) dl_iterate_phdr(exempt_segment, function);
+}
+
+static int is_exempt(word caller) {
+  for (size_t i = 0; i < exempt_count; i++)
+    if (exempt[i].start <= caller && caller < exempt[i].end) return 1;
+  return 0;
+}
+
+/* Gives the path of the library with this address (empty for the executable), and its offset. */
+const char *hpc_locate(void *address, word *offset) {
+  Dl_info info;
+  struct link_map *object;
+  if (!dladdr1(address, &info, (void **)&object, RTLD_DL_LINKMAP)) return NULL;
+  *offset = (word)address - object->l_addr;
+  return object->l_name;
+}
+
+/* ---- Placeholders: the request handles that compiled code gets. See requests.py. ---- */
+
+/* A hash set that only grows, so that any thread may read it without a lock. */
+enum { SLOTS = 1 << 22 };
+static word placeholders[SLOTS];
+static size_t placeholder_count;
+
+static word *slot_of(word handle) {
+  size_t slot = ((size_t)handle ^ (size_t)handle >> 22) % SLOTS;
+  while (placeholders[slot] && placeholders[slot] != handle) slot = (slot + 1) % SLOTS;
+  return &placeholders[slot];
+}
+
+static int on_query(void *state, MPI_Status *status) { return MPI_SUCCESS; }
+static int on_free(void *state) { return MPI_SUCCESS; }
+static int on_cancel(void *state, int is_complete) { return MPI_SUCCESS; }
+
+/* Called with the GIL held. Gives 0 if there can be no more. */
+word hpc_new_placeholder(void) {
+  MPI_Request request;
+  if (placeholder_count == SLOTS / 2) return 0;
+  if (PMPI_Grequest_start(on_query, on_free, on_cancel, NULL, &request)) return 0;
+  placeholder_count++;
+  return *slot_of((word)request) = (word)request;
+}
+
+static int has_placeholder(enum requests form, word *arguments) {
+  if (form == NO_REQUEST || !placeholder_count) return 0;
+  if (form == REQUEST_VALUE) return *slot_of(arguments[0]) != 0;
+  word count = form == REQUEST_ARRAY ? arguments[0] : 1;
+  MPI_Request *requests = (MPI_Request *)arguments[form == REQUEST_ARRAY];
+  for (word i = 0; requests && i < count; i++)
+    if (*slot_of((word)requests[i])) return 1;
+  return 0;
+}
+
+/* ---- What a polling loop might count its turns in. See spinning.py. ---- */
+
+enum { STACK_BYTES = 1 << 16, GLOBAL_BYTES = 1 << 20 };
+static __thread char *stack_at_call;
+static word clock_readings;
+
+double MPI_Wtime(void) {
+  if (!is_exempt((word)__builtin_return_address(0))) clock_readings++;
+  return PMPI_Wtime();
+}
+
+static size_t digest(size_t sum, const char *start, size_t length, size_t limit) {
+  for (size_t i = 0; i < length && i < limit; i++) sum = sum * 1099511628211u + start[i];
+  return sum;
+}
+
+struct globals { const char *name; size_t sum; };
+
+static int digest_globals(struct dl_phdr_info *object, size_t size, void *data) {
+  struct globals *globals = data;
+  if (strcmp(object->dlpi_name, globals->name)) return 0;
+  for (int i = 0; i < object->dlpi_phnum; i++) {
+    const ElfW(Phdr) *segment = &object->dlpi_phdr[i];
+    char *start = (char *)(object->dlpi_addr + segment->p_vaddr);
+    if (segment->p_type == PT_LOAD && segment->p_flags & PF_W)
+      globals->sum = digest(globals->sum, start, segment->p_memsz, GLOBAL_BYTES);
+  }
+  return 1;
+}
+
+/* During a callback: a digest of the caller's registers, stack, globals and use of MPI's clock. */
+word hpc_digest_caller(void *caller) {
+  pthread_attr_t thread;
+  void *stack;
+  size_t length;
+  word offset;
+  pthread_getattr_np(pthread_self(), &thread);
+  pthread_attr_getstack(&thread, &stack, &length);
+  pthread_attr_destroy(&thread);
+  length -= stack_at_call - (char *)stack;
+  struct globals globals = {hpc_locate(caller, &offset), clock_readings};
+  if (globals.name) dl_iterate_phdr(digest_globals, &globals);
+  return digest(globals.sum, stack_at_call, length, STACK_BYTES);
+}
+
+/* ---- The way of a call. ---- */
+
+static int is_checked(word caller) {
+  if (!hpc_is_on || is_exempt(caller)) return 0;
+  if (is_whole_program || python.this_thread()) return 1;
+  /* An extension may hold the GIL while it joins its own threads, so they cannot wait for it. */
+  __atomic_fetch_add(&hpc_calls_in_unknown_threads, 1, __ATOMIC_RELAXED);
+  return 0;
+}
+
+/* The caller must find its pending Python exception and its floating-point traps as they were,
+ * and is not ready for the garbage collector to destroy its objects in the middle of its work. */
+static int call_python(int function, word *arguments, word caller) {
+  void *type, *value, *traceback;
+  fenv_t floating_point;
+  __builtin_unwind_init(); /* puts the caller's registers on the stack */
+  stack_at_call = __builtin_alloca(1);
+  feholdexcept(&floating_point);
+  int gil = python.take_gil(), had_gc = is_whole_program ? 0 : python.stop_gc();
+  python.fetch(&type, &value, &traceback);
+  int code = callback(function, arguments, caller);
+  python.restore(type, value, traceback);
+  if (had_gc) python.resume_gc();
+  python.drop_gil(gil);
+  fesetenv(&floating_point);
+  return code;
+}
+
+int hpc_call_mpi(int function, word *arguments);
+
+static int intercept(int function, enum requests form, word *arguments, void *caller) {
+  /* Only Python knows what a placeholder stands for, whoever brings it. */
+  if ((has_placeholder(form, arguments) || is_checked((word)caller)) && python.is_initialized())
+    return call_python(function, arguments, (word)caller);
+  return hpc_call_mpi(function, arguments);
+}
+
+#include "wrappers.h"
+
+/* ---- A whole program. ---- */
+
+/* Python sets this, to hear of a program that ends. */
+void (*hpc_on_exit)(int status);
+static pid_t program_id;
+
+static void report_exit(int status, void *unused) {
+  if (hpc_on_exit && getpid() == program_id) hpc_on_exit(status);
+}
+
+static void give_up(const char *cause) {
+  fprintf(stderr, "pytest-hpcinvariants: the sanitizer could not start its Python: %s\n", cause);
+  fflush(NULL);
+  _exit(1);
+}
+
+static void start_python(const char *library, const char *executable) {
+  if (!dlopen(library, RTLD_NOW | RTLD_GLOBAL)) give_up(dlerror());
+  /* The name of the executable is what leads Python to its virtual environment. */
+  wchar_t *(*decode)(const char *, size_t *) = symbol("Py_DecodeLocale");
+  ((void (*)(wchar_t *))symbol("Py_SetProgramName"))(decode(executable, NULL));
+  ((void (*)(int install_signal_handlers))symbol("Py_InitializeEx"))(0);
+  int (*run)(const char *, void *) = symbol("PyRun_SimpleStringFlags");
+  if (run("from pytest_hpcinvariants.sanitizer.native.embedded import main; main()", NULL))
+    give_up("see above");
+  ((void *(*)(void))symbol("PyEval_SaveThread"))();
+}
+
+static int after_init(int code) {
+  const char *library = getenv("HPCINVARIANTS_LIBPYTHON");
+  const char *executable = getenv("HPCINVARIANTS_PYTHON");
+  /* A process has room for one Python only. */
+  if (code || !library || !executable || symbol("Py_IsInitialized")) return code;
+  char *locale = strdup(setlocale(LC_ALL, NULL));
+  fenv_t floating_point;
+  feholdexcept(&floating_point);
+  is_whole_program = 1;
+  program_id = getpid();
+  start_python(library, executable);
+  on_exit(report_exit, NULL);
+  fesetenv(&floating_point);
+  setlocale(LC_ALL, locale);
+  free(locale);
+  return code;
+}
+
+int MPI_Init(int *argc, char ***argv) { return after_init(PMPI_Init(argc, argv)); }
+
+int MPI_Init_thread(int *argc, char ***argv, int required, int *provided) {
+  return after_init(PMPI_Init_thread(argc, argv, required, provided));
+}

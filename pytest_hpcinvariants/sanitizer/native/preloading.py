@@ -1,0 +1,119 @@
+"""Runs a whole program under the sanitizer: makes its command, and judges what its ranks report.
+
+This is pytest's half. `embedded` is the half that runs in each rank.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pytest_hpcinvariants.findings import BUILT_IN_RULES, Finding, finding_from_json, is_ignored
+from pytest_hpcinvariants.native_build import BuildError
+from pytest_hpcinvariants.sanitizer import judging
+from pytest_hpcinvariants.sanitizer.native import errors, reports
+from pytest_hpcinvariants.wording import format_ranks
+
+# A shell sets the variables, so that only the program gets them and not its launcher. The folder
+# goes in a variable of its own because LD_PRELOAD cannot hold a space. AddressSanitizer would
+# refuse to start behind another library, and would report the memory that Python never frees.
+_SCRIPT = """\
+export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$1"
+export LD_PRELOAD="${LD_PRELOAD:+$LD_PRELOAD:}$2"
+export HPCINVARIANTS_PYTHON="$3" HPCINVARIANTS_LIBPYTHON="$4" HPCINVARIANTS_IGNORE="$5"
+export ASAN_OPTIONS="$ASAN_OPTIONS:verify_asan_link_order=0:detect_leaks=0"
+shift 5
+exec "$@"
+"""
+_OUTSIDE_MPI = re.compile(
+    r"Attempting to use an MPI routine.*|The MPI_\w+\(\) function was called (before|after).*"
+)
+_SHOWN_CHARACTERS = 1000
+
+
+def command(library: Path, argv: Sequence[str]) -> list[str]:
+    """What a rank runs in place of `argv`. Raises `BuildError` if Python cannot be embedded."""
+    ignored = " ".join(sorted(filter(is_ignored, BUILT_IN_RULES)))
+    values = [library.parent, library.name, sys.executable, _libpython(), ignored]
+    return ["/bin/sh", "-c", _SCRIPT, "sh", *map(str, values), *argv]
+
+
+def _libpython() -> Path:
+    name = f"libpython{sysconfig.get_config_var('LDVERSION')}.so.1.0"
+    for folder in (sysconfig.get_config_var("LIBDIR"), Path(sys.base_prefix, "lib")):
+        if Path(folder, name).exists():
+            return Path(folder, name)
+    raise BuildError(
+        f"the rules run in a Python inside the program, and this Python has no {name}. Install "
+        "your system's libpython package, or use a Python that was built with --enable-shared."
+    )
+
+
+@dataclasses.dataclass
+class ProgramReports:
+    """`ProgramReports.read(stderr).judge()` is the verdict on a program that has run."""
+
+    #: For each rank: its reports by topic, and its standard error without them.
+    by_rank: list[dict[str, Any]]
+    stderr: list[str]
+
+    @classmethod
+    def read(cls, stderr: Sequence[str]) -> ProgramReports:
+        pairs = [reports.extract(text) for text in stderr]
+        return cls([found for found, _ in pairs], [rest for _, rest in pairs])
+
+    def of(self, topic: reports.Topic) -> dict[int, Any]:
+        """What the ranks said on a topic. A rank that ended early is left out."""
+        return {rank: said[topic] for rank, said in enumerate(self.by_rank) if topic in said}
+
+    def judge(self) -> tuple[list[Finding], list[str]]:
+        """The findings, and the lines that say what could not be checked."""
+        if findings := self._what_cut_it_short():
+            return findings, []
+        ended = self.of("ended")
+        findings, blind_spots = judging.judge(
+            {rank: judging.Ending.from_text(each["ending"]) for rank, each in ended.items()}
+        )
+        if early := [rank for rank in range(len(self.stderr)) if rank not in ended]:
+            blind_spots.append(
+                f"what the program left behind was not checked: {format_ranks(early)} ended "
+                "before MPI_Finalize"
+            )
+        return findings, blind_spots
+
+    def counts(self) -> collections.Counter[str]:
+        """The figures for the summary, of all ranks together."""
+        total: collections.Counter[str] = collections.Counter()
+        for ended in self.of("ended").values():
+            total.update(ended["counts"])
+        return total
+
+    def _what_cut_it_short(self) -> list[Finding]:
+        """Of several kinds, the one that comes first here is what caused the others."""
+        at_calls = [finding_from_json(f) for some in self.of("findings").values() for f in some]
+        if at_calls:
+            return list(dict.fromkeys(at_calls))
+        said = {r: m[0] for r, text in enumerate(self.stderr) if (m := _OUTSIDE_MPI.search(text))}
+        if said:
+            return [errors.outside_mpi(list(said), said[min(said)])]
+        if self.of("unfinalized"):
+            return [errors.missing_finalize(list(self.of("unfinalized")))]
+        unseen = [rank for rank in range(len(self.stderr)) if rank not in self.of("started")]
+        return [self._nothing_checked(unseen)] if unseen else []
+
+    def _nothing_checked(self, ranks: list[int]) -> Finding:
+        last = self.stderr[ranks[0]].strip()[-_SHOWN_CHARACTERS:]
+        message = (
+            f"the sanitizer saw no MPI_Init on {format_ranks(ranks)}\n\n"
+            "The program must be linked dynamically to the MPI that mpi4py uses, keep its\n"
+            "environment and standard error, and have no Python in it. Test Python code with the\n"
+            'marker mpi(sanitize="native").'
+        )
+        quoted = f"\n\nThe last that rank {ranks[0]} wrote:\n{last}" if last else ""
+        return Finding("nothing-checked", message + quoted, ranks=tuple(ranks))
