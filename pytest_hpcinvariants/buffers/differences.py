@@ -108,12 +108,13 @@ class Differences:
     def _add_ranges(
         self, origin: int, mask: Array, sides: Sequence[Array], label: Label | None
     ) -> None:
+        edges: Array
         if self._joins_neighbours:
             edges = np.flatnonzero(np.diff(mask.ravel(), prepend=False, append=False)).reshape(
                 -1, 2
             )
         else:
-            edges = np.flatnonzero(mask)[:, None] + [0, 1]
+            edges = np.add.outer(np.flatnonzero(mask), np.arange(2))
         continued = self._joins_neighbours and origin + edges[0, 0] == self._last_stop
         self._range_count += len(edges) - int(continued)
         self._last_stop = origin + edges[-1, 1]

@@ -119,4 +119,5 @@ def _as_built_in(thing: Any) -> Any:
         return thing if thing.dtype.kind in "mM" else thing.item()
     if isinstance(thing, bool | enum.Enum):
         return thing
-    return next((kind(thing) for kind in (int, float, complex) if isinstance(thing, kind)), thing)
+    kinds: tuple[Any, ...] = (int, float, complex)
+    return next((kind(thing) for kind in kinds if isinstance(thing, kind)), thing)

@@ -53,8 +53,7 @@ class GoldenFile:
         world = item.config.stash.get(WORLD, None)
         place = (world.size, world.rank) if world else None
         test = id_in_module(item, world.size if world else None)
-        # `mpiexec pytest` runs unmarked tests on ranks too, and they must find their usual files.
-        is_own = is_marked(item) and not shared
+        is_own = _asks_for_ranks(item) and not shared
         stem = golden_stem(item.path, test, name, place if is_own else None)
         self._path = Path(f"{stem}{result.suffix}")
         is_one_of_many = world and world.size > 1 and isinstance(result, WholeResult)
@@ -144,3 +143,8 @@ class GoldenFile:
         except OSError as error:
             return [f"A picture of the difference could not be saved: {error}"]
         return [f"A picture of the difference is in\n  {shown(path)}"]
+
+
+def _asks_for_ranks(item: pytest.Item) -> bool:
+    """`mpiexec pytest` and `--hpc-all` put other tests on ranks too, which keep their files."""
+    return is_marked(item) and any(map(item.get_closest_marker, ("mpi", "parallel")))

@@ -84,6 +84,7 @@ def test_a_mismatch_keeps_its_evidence_until_the_test_passes(make_project):
         assert (project.folder / picture).read_bytes().startswith(b"\x89PNG")
     assert np.load(project.folder / saved["test_parts"])[4:6, 0].tolist() == [32, 40.5]
 
+    assert project.run("-k", "state", "--hpc-all").code == 0  # On ranks it finds the same file.
     assert project.run("-k", "not parts").code == 0
     assert list(project.folder.glob("hpc_failures/*/*.np?")) == [
         project.folder / saved["test_parts"]
