@@ -101,24 +101,24 @@ class Project:
             (self.folder / name).write_text(text.lstrip("\n"))
         return self
 
-    def start(self, *arguments, under=(), env=None, plugin=True):
+    def start(self, *arguments, under=(), env=None, plugin=True, stdin=subprocess.DEVNULL):
         own = ["--junitxml=junit.xml", f"--basetemp={self.folder}/tmp"]
         own += ["-p", "hpcinvariants"] * plugin
         return subprocess.Popen(
             [*under, sys.executable, "-m", "pytest", *own, *arguments],
             cwd=self.folder,
             env={**os.environ, **QUICK_ENVIRONMENT, **(env or {})},
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
         )
 
-    def run(self, *arguments, **options):
-        with self.start(*arguments, **options) as process:
+    def run(self, *arguments, typed="", **options):
+        with self.start(*arguments, stdin=subprocess.PIPE, **options) as process:
             try:
-                output = process.communicate(timeout=RUN_TIMEOUT)[0]
+                output = process.communicate(typed, timeout=RUN_TIMEOUT)[0]
             finally:
                 process.terminate()
         print(output[-20_000:])

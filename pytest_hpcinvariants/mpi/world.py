@@ -151,7 +151,7 @@ class PrivateWorld:
         #: For agreements within a test, which a failure may leave half done.
         self.comm: MPI.Intracomm | None = None
         self._between_tests: MPI.Intracomm | None = None
-        self._unfinished: list[MPI.Request] = []
+        self._unfinished: list[tuple[MPI.Request, array.array[float]]] = []
 
     def open(self) -> None:
         """Collective: call it only where all ranks are in step."""
@@ -174,8 +174,9 @@ class PrivateWorld:
             return None
         values = array.array("d", [value])
         request = comm.Iallreduce(MPI.IN_PLACE, values, MPI.MAX)
-        # A request that we give up must be kept, because it keeps the array alive.
-        self._unfinished = [*(each for each in self._unfinished if not each.Test()), request]
+        # If we give the request up, MPI may still write to its array.
+        self._unfinished = [each for each in self._unfinished if not each[0].Test()]
+        self._unfinished.append((request, values))
         if not wait_for(request, give_up):
             return None
         self._unfinished.pop()

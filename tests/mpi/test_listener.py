@@ -62,6 +62,18 @@ def test_strangers_are_kept_out_and_disturb_nobody():
         assert [connection.receive() for connection in admitted] == [Hello("token", "rank")]
 
 
+def test_posting_never_waits_for_the_reader():
+    near, far = socket.socketpair()
+    with near, far:
+        sender, receiver = channel.Connection(near), channel.Connection(far)
+        message, received = Hello("x" * 5_000_000, "rank"), []
+        assert not sender.post(channel.encode(message))
+        while not received:
+            sender.post()
+            received = receiver.receive_ready()
+        assert received == [message]
+
+
 def test_an_oversized_frame_ends_the_connection_before_it_is_read():
     near, far = socket.socketpair()
     with near, far:

@@ -136,3 +136,15 @@ def test_a_marker_that_a_fixture_adds_too_late_is_refused(run):
 def test_a_number_in_typed_toml_names_the_remedy(run, pytester):
     pytester.makepyprojecttoml("[tool.pytest]\nhpc_timeout = 60")
     run(None).stderr.fnmatch_lines(["ERROR: *hpc_timeout*Put the value in quotes."])
+
+
+def test_a_finding_in_teardown_is_a_property_too(make_project):
+    source = """
+        import pytest
+        from pytest_hpcinvariants import Finding, Report
+
+        def test_it(request):
+            request.addfinalizer(Report([Finding("mass-lost", "late")]).raise_for_errors)
+    """
+    session = make_project({"test_it.py": source}).run()
+    assert session["test_it"].properties == [("hpc_finding", "[mass-lost] late")]

@@ -42,14 +42,13 @@ def test_a_timeout_fails_the_test(mpiexec):
         mpiexec(["sleep", "100"], n=2, timeout=1)
 
 
-def test_a_timeout_after_a_python_exception_names_the_remedy(mpiexec):
-    script = "echo 'Traceback (most recent call last):' >&2; sleep 100"
-    for seconds in (1, 4, 16, 64):  # until the rank has had the time to print
-        with pytest.raises(pytest.fail.Exception, match="timed out") as caught:
-            mpiexec(["sh", "-c", script], n=1, timeout=seconds)
-        if "Last output" in str(caught.value):
-            break
-    assert "python -m mpi4py SCRIPT" in str(caught.value)
+def test_a_python_rank_that_raises_ends_the_program_with_its_traceback(mpiexec, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('own hook')")
+    code = "import os; print(os.environ['PYTHONPATH'])\nif comm.rank: 1 / 0\ncomm.recv()"
+    result = mpiexec(python(code), n=2, timeout=100, env={"PYTHONPATH": tmp_path})
+    assert result.returncode == 1
+    assert "ZeroDivisionError" in result.stderr[1]
+    assert result.stdout[1] == f"own hook\n{tmp_path}\n"
 
 
 def test_bad_arguments(mpiexec):

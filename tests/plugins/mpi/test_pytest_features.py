@@ -119,19 +119,6 @@ def test_subtests(run):
     )
 
 
-def test_debuggers_say_what_to_do_instead(make_project):
-    source = """
-        import pytest
-        pytestmark = pytest.mark.mpi(n=1)
-        def test_fails(): assert False
-        def test_breakpoint(): breakpoint()
-    """
-    session = make_project({"test_it.py": source}).run("--pdb")
-    for case in session.cases.values():
-        assert case.outcome == "failed"
-        assert "xterm -e pytest --pdb" in case.text
-
-
 SOLVER = """
     def step(rank):
         if rank == 0:

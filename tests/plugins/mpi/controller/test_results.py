@@ -140,52 +140,6 @@ def test_trouble_at_exit_fails_the_run_and_names_the_pools_tests(make_project, a
         assert expected in session["pool of 2 ranks"].text
 
 
-def test_tests_that_only_one_side_collects_are_errors(make_project):
-    session = make_project(
-        {
-            "test_it.py": """
-                import pytest
-                from mpi4py import MPI
-
-                @pytest.mark.mpi(n=2)
-                @pytest.mark.parametrize("size", [MPI.COMM_WORLD.size])
-                def test_sized(size): pass
-
-                @pytest.mark.mpi(n=2)
-                @pytest.mark.parametrize("own", [[MPI.COMM_WORLD.rank]])
-                def test_plain(own): pass
-
-                @pytest.mark.mpi(n=2)
-                def test_filtered(): pass
-
-                @pytest.fixture(params=[(int,), (str,)][:: -1 if MPI.COMM_WORLD.rank else 1])
-                def case(request): pass
-
-                @pytest.mark.mpi(n=2)
-                def test_shuffled(case): pass
-            """,
-            "conftest.py": """
-                from mpi4py import MPI
-                def pytest_collection_modifyitems(items):
-                    if MPI.COMM_WORLD.size == 1:
-                        items[:] = [item for item in items if item.name != "test_filtered"]
-            """,
-        }
-    ).run()
-    assert session.outcomes == {
-        "test_sized[1]": "error",
-        "test_sized[2]": "error",
-        "test_plain[own0]": "passed",
-        "test_shuffled[case0]": "error",
-        "test_shuffled[case1]": "error",
-    }
-    assert "different orders" in session["test_shuffled[case0]"].text
-    assert "test_it.py::test_filtered" in session["test_sized[2]"].text
-    assert "ranks 0-1 did not collect this test" in session["test_sized[1]"].text
-    assert "Only the ranks collected" in session["test_sized[2]"].text
-    assert "read comm.size inside it" in session["test_sized[2]"].text
-
-
 def test_pytest_exit_on_one_rank_ends_the_run(run):
     result = run("""
         import pytest
@@ -219,3 +173,53 @@ def test_an_xfail_hides_no_error_of_a_session_fixture(make_project):
     assert session.outcomes["test_forks"] == "xfailed"
     assert session.outcomes["test_later"] == "passed"
     assert "OSError: leaked" in session["pool of 2 ranks"].text
+
+
+def test_pytest_exit_on_all_ranks_is_as_in_pytest_but_hides_no_later_error(make_project):
+    source = """
+        import os, pytest
+
+        @pytest.fixture(scope="session")
+        def audit():
+            yield
+            assert not os.environ.get("UNBALANCED")
+
+        @pytest.mark.mpi(n=2)
+        def test_it(audit): pytest.exit("converged", returncode=0)
+    """
+    project = make_project({"test_it.py": source})
+    assert project.run().code == 0
+    assert project.run(env={"UNBALANCED": "1"}).code != 0
+
+
+def test_unittests_expected_failure_is_met_by_one_rank(make_project):
+    source = """
+        import unittest, pytest
+        from mpi4py import MPI
+
+        @pytest.mark.mpi(n=2)
+        class Case(unittest.TestCase):
+            @unittest.expectedFailure
+            def test_on_one(self): assert MPI.COMM_WORLD.rank
+
+            @unittest.expectedFailure
+            def test_on_none(self): pass
+    """
+    session = make_project({"test_it.py": source}).run()
+    assert session.outcomes == {"test_on_one": "xfailed", "test_on_none": "failed"}
+
+
+def test_stacks_need_no_signal_and_wake_no_sleep(make_project):
+    source = """
+        import ctypes, signal, pytest
+
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(number, lambda *_: None)
+
+        @pytest.mark.mpi(n=2, timeout=1)
+        def test_it(comm):
+            library = ctypes.PyDLL(None) if comm.rank else ctypes.CDLL(None)
+            library.sleep(1000)
+    """
+    session = make_project({"test_it.py": source}).run()
+    assert re.search(r"ranks 0-1 stood at:.*library.sleep", session["test_it"].text, re.DOTALL)

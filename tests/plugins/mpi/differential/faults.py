@@ -1,4 +1,4 @@
-"""What a generated test can do. Each function is a test's body, and `KINDS` has its right result."""
+"""What a generated test can do: each function is a body, and `KINDS` has its right result."""
 
 import atexit
 import ctypes

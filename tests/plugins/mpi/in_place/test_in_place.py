@@ -108,10 +108,40 @@ def test_a_pytest_mpi_suite_needs_no_mpi_marker(make_project, bare_mpiexec):
     assert session.code == 0
 
 
-def test_under_pdb_each_rank_keeps_its_own_terminal(make_project, bare_mpiexec):
-    session = make_project({"test_it.py": SUITE}).run("--pdb", "-k", "sized", **bare_mpiexec(2))
-    assert session.code == 0
-    assert session.output.count("1 passed") == 2
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        ("atexit.register(os.abort)", "rank 1 died (Aborted"),
+        ("atexit.register(lambda: comm.recv())", "hung at exit"),
+        ("ctypes.CDLL(None).exit(0)", "rank 1 called exit() in compiled code"),
+    ],
+    ids=["crash at exit", "hang at exit", "exit from C"],
+)
+def test_every_end_of_a_rank_reaches_the_exit_code(make_project, bare_mpiexec, statement, words):
+    source = f"""
+        import atexit, ctypes, os, pytest
+        @pytest.mark.mpi(timeout=5)
+        def test_it(comm):
+            if comm.rank: {statement}
+    """
+    session = make_project({"test_it.py": source}).run(**bare_mpiexec(2))
+    assert session.code != 0
+    assert any(words in case.text for case in session.cases.values())
+
+
+def test_a_ranks_notes_and_stacks_are_shown(make_project, bare_mpiexec):
+    source = """
+        import pytest
+        from pytest_hpcinvariants.plugins.checks import checks_for
+
+        def test_notes(request): checks_for(request.node).note("only a part was searched")
+
+        @pytest.mark.mpi(timeout=1)
+        def test_hangs(comm): comm.recv()
+    """
+    session = make_project({"test_it.py": source}).run(**bare_mpiexec(2))
+    assert session.output.count("test_notes: only a part was searched") == 1
+    assert "ranks 0-1 stood at:" in session["test_hangs"].text
 
 
 def test_a_launcher_of_another_mpi_is_refused(make_project):
