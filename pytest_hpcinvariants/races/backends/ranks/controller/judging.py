@@ -1,0 +1,137 @@
+"""Says whether a schedule failed, and puts the failure into words.
+
+An injected deadline often makes correct code time out. That is an *honest timeout*, and what
+follows from a rank that has dropped out is forgiven: deadlocks, stray messages, and failures in
+test code. But a rank that waits in vain for a message that a bug has lost also ends in a timeout,
+and that one is not honest.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import linecache
+
+from pytest_hpcinvariants.findings import Finding
+from pytest_hpcinvariants.races.backends.ranks.controller.schedule import RankSchedule
+from pytest_hpcinvariants.races.backends.ranks.controller.story import Deed, RankError, Standstill
+from pytest_hpcinvariants.races.runtime import timeline
+from pytest_hpcinvariants.wording import plural
+
+_MAX_LINES = 12
+
+RankCause = RankError | Standstill
+
+
+@dataclasses.dataclass
+class RankJudgement:
+    """The first thing that went wrong and is not forgiven, if any."""
+
+    cause: RankCause | None = None
+    timed_out: bool = False
+
+    @property
+    def rule(self) -> str | None:
+        """The rule that was broken."""
+        if isinstance(self.cause, Standstill):
+            return self.cause.rule
+        return None if self.cause is None else "deadline-race"
+
+
+def judge(schedule: RankSchedule, allows_strays: bool) -> RankJudgement:
+    """Judge a schedule that is over."""
+    story = schedule.story
+    if story.standstill is not None and story.standstill.rule == "uncontrolled":
+        return RankJudgement(story.standstill)
+    errors = sorted(story.errors, key=lambda error: error.deed[:2])
+    honest = [error for error in errors if _is_honest(error, schedule)]
+    for error in errors:
+        follows = error.kind == "timeout" or (error.kind == "failure" and error.deed.origin.in_test)
+        if error not in honest and not (honest and follows):
+            return RankJudgement(error)
+    if honest:
+        return RankJudgement(timed_out=True)
+    if story.standstill is None and story.strays and not allows_strays:
+        reason = f"{plural(len(story.strays), 'message')} sent and never received"
+        rule = "deadline-race" if schedule.steering.departures else "unreceived-message"
+        return RankJudgement(Standstill(rule, reason, story.strays))
+    return RankJudgement(story.standstill)
+
+
+def explain(schedule: RankSchedule, cause: RankCause, replay: str) -> Finding:
+    """`replay` is the last paragraph of the message. The finding names the rank to raise it."""
+    departures = describe_departures(schedule)
+    if isinstance(cause, RankError):
+        rule, deed = "deadline-race", cause.deed
+        rows = schedule.story.rows(until=deed.order)
+        where = f"Raised on rank {deed.rank} at {deed.origin}, {departures}:"
+        parts = [cause.text, where, timeline.draw(rows), *_advice(schedule, cause)]
+    else:
+        rule, deed, rows = cause.rule, cause.ranks[0], schedule.story.rows()
+        lines = [_describe(each) for each in cause.ranks[:_MAX_LINES]]
+        if len(cause.ranks) > _MAX_LINES:
+            lines.append(f"  and {len(cause.ranks) - _MAX_LINES} more")
+        parts = [f"{cause.reason}:", "\n".join(lines), cause.advice]
+        parts += [f"How it got there, {departures}:", timeline.draw(rows)] if rows else []
+    message = "\n\n".join(filter(None, [*parts, *_explain_model(schedule, rule), replay]))
+    location = str(deed.origin) if deed.origin.file else None
+    return Finding(rule, message, ranks=(deed.rank,), location=location)
+
+
+def describe_departures(schedule: RankSchedule) -> str:
+    """As in "with 1 choice made otherwise than in the plain run, and 1 deadline injected"."""
+    steering = schedule.steering
+    others = [c for c in steering.departures if c.price == "free" and c is not steering.unbuffered]
+    injected = schedule.clock.injected
+    parts = [
+        "sends not buffered" * (not steering.buffers_sends),
+        f"{plural(len(others), 'choice')} of MPI's made another way" * bool(others),
+        f"{plural(len(injected), 'deadline')} injected" * bool(injected),
+    ]
+    return f"with {' and '.join(filter(None, parts))}" if any(parts) else "in the plain schedule"
+
+
+def _is_honest(error: RankError, schedule: RankSchedule) -> bool:
+    clock = schedule.clock
+    if error.kind == "failure":
+        # A safety net in test code has merely expired.
+        return clock.injected_own and error.follows_guard and error.deed.origin.in_test
+    if error.kind != "timeout" or not schedule.steering.departures:
+        return False
+    if error.waited_for is None:
+        return bool(clock.injected) or schedule.story.had_delay
+    others_were_slow = bool(clock.injected_ranks - {error.deed.rank})
+    return others_were_slow or any(request.came_unnoticed() for request in error.waited_for)
+
+
+def _advice(schedule: RankSchedule, error: RankError) -> list[str]:
+    if error.kind == "timeout" and error.waited_for and schedule.steering.departures:
+        waited_for = ", ".join(dict.fromkeys(each.description for each in error.waited_for))
+        return [
+            f"This is no honest timeout: the rank waited for {waited_for}, and none was coming."
+        ]
+    name = error.deed.action.removeprefix("raises ")
+    if error.kind == "failure" and schedule.clock.injected and "timeout" in name.lower():
+        return [f"If that is an honest timeout, add {name} to the marker's allow=."]
+    return []
+
+
+def _explain_model(schedule: RankSchedule, rule: str) -> list[str]:
+    notes = []
+    if rule == "deadlock" and not schedule.steering.buffers_sends:
+        notes.append("MPI may make a standard send wait for its receive, and does for large ones.")
+    elif rule == "deadlock" and any(
+        deed.action.startswith("enters") for deed in schedule.story.deeds
+    ):
+        notes.append("MPI may make any collective wait until all its ranks have entered it.")
+    if schedule.clock.injected_own:
+        notes.append(
+            "This needed a time limit in the test's own code to run out, as it may on a busy\n"
+            'machine. If the test relies on that timing, give its marker own_waits="guard".'
+        )
+    return notes
+
+
+def _describe(deed: Deed) -> str:
+    source = linecache.getline(deed.origin.file, deed.origin.line).strip()
+    place = f", at {deed.origin}: {source}" if deed.origin.file else ""
+    return f"  rank {deed.rank} {deed.action}{place}"

@@ -1,0 +1,100 @@
+"""Keeps what happened in one schedule, for `judging` to read and for a failure to show."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+from pytest_hpcinvariants.races.backends.ranks.controller.choices import NO, Choice
+from pytest_hpcinvariants.races.backends.ranks.controller.matching import PostedRequest
+from pytest_hpcinvariants.races.backends.ranks.controller.questions import (
+    Question,
+    describe_senders,
+)
+from pytest_hpcinvariants.races.backends.ranks.protocol import ErrorKind
+from pytest_hpcinvariants.races.runtime.origins import Origin
+from pytest_hpcinvariants.races.runtime.timeline import MARK, TimelineRow
+
+
+class Deed(NamedTuple):
+    """One line of the story. Deeds sort into an order in which they could have happened."""
+
+    order: int
+    rank: int
+    origin: Origin
+    action: str
+
+    def row(self) -> TimelineRow:
+        """As the timeline draws it."""
+        return TimelineRow(f"rank {self.rank}", self.origin, self.action)
+
+
+@dataclasses.dataclass
+class RankError:
+    """An exception that ended the test, or one of its fixtures, on a rank."""
+
+    deed: Deed
+    text: str
+    kind: ErrorKind
+    #: What the rank polled for while time ran out by itself, or None if it did not.
+    waited_for: list[PostedRequest] | None
+    #: Whether it came straight from a time limit in test code.
+    follows_guard: bool
+
+
+@dataclasses.dataclass
+class Standstill:
+    """Why a schedule could not go on, and where the ranks stood."""
+
+    rule: str
+    reason: str
+    ranks: list[Deed]
+    advice: str = ""
+
+
+class Story:
+    """Closed at a standstill: the unwinding that follows is no part of the schedule."""
+
+    def __init__(self) -> None:
+        self.deeds: list[Deed] = []
+        self.errors: list[RankError] = []
+        self.standstill: Standstill | None = None
+        #: The sends that nothing received.
+        self.strays: list[Deed] = []
+        #: Whether anything in the schedule could have gone another way.
+        self.had_choice = False
+        #: Whether a poll said "not yet" or a message was held, beyond what the plain schedule does.
+        self.had_delay = False
+        self.drew_random = False
+
+    def rows(self, until: int | None = None) -> list[TimelineRow]:
+        """The timeline, up to a logical time."""
+        deeds = sorted(self.deeds, key=lambda deed: deed[:2])
+        return [deed.row() for deed in deeds if until is None or deed.order <= until]
+
+
+def mark_match(choice: Choice) -> str | None:
+    """The mark for a receive whose outcome is not the plain schedule's."""
+    taken, passed = choice.taken, choice.passed_over
+    if taken is None or passed is None or taken == passed:
+        return None
+    if taken == NO:
+        return f"{MARK}Cancel came in time; {describe_senders([passed])} could have matched first"
+    if passed == NO:
+        return f"{MARK}Cancel came too late: {describe_senders([taken])} had matched"
+    other = describe_senders([passed]).removesuffix(" message")
+    return f"{MARK}took {describe_senders([taken])}; {other} was also possible"
+
+
+def mark_answer(question: Question, choice: Choice, option: int) -> str | None:
+    """The mark for an answer that is not the plain schedule's."""
+    passed = choice.passed_over
+    if passed is None or option == passed:
+        return None
+    other = '"not yet"' if passed == NO else question.describe(passed)
+    if option == NO:
+        return f'{MARK}said "not yet"; {other} was also possible'
+    given = question.describe(option)
+    if given.endswith("'s message") and other.endswith("'s message"):
+        other = other.removesuffix(" message")
+    return f"{MARK}took {given}; {other} was also possible"
