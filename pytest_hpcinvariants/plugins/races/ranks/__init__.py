@@ -1,0 +1,92 @@
+"""The hooks for races between ranks: tests that have both `mpi` and `deadline_race`.
+
+On each rank, `raced_on_ranks` repeats the test for as long as the controller asks. Under
+`--hpc-races`, `unmarked` does so for any other test on ranks, after it has run as usual.
+`conversation` is the controller's half. Nothing of the search is imported until it is needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_hpcinvariants.findings import Report, finding_from_json
+from pytest_hpcinvariants.plugins.checks import register_judge
+from pytest_hpcinvariants.plugins.options import refuse_late_marker
+from pytest_hpcinvariants.plugins.races.keys import REPLAY, SEARCH_ALL
+from pytest_hpcinvariants.plugins.races.marker import read_marker
+from pytest_hpcinvariants.plugins.races.ranks.keys import COMM_NAMES, TOPIC
+from pytest_hpcinvariants.plugins.ranks import WORLD, Conversation, Ranks, register_conversation
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    register_conversation(config, TOPIC, _begin_conversation)
+    register_judge(config, TOPIC, _report_findings)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    config = item.config
+    if WORLD not in config.stash:
+        return (yield)
+    if COMM_NAMES not in config.stash:
+        _watch_communicators(item.session)
+    if _is_raced(item) or not config.stash[SEARCH_ALL] or not isinstance(item, pytest.Function):
+        return (yield)
+    from pytest_hpcinvariants.plugins.races.ranks.unmarked import UnmarkedOnRanks
+
+    with UnmarkedOnRanks(item).registered():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
+def pytest_runtest_setup_before_others(item: pytest.Item) -> Generator[None, None, None]:
+    if _is_raced(item):
+        from pytest_hpcinvariants.plugins.races.repeater import hide_per_run_markers
+
+        hide_per_run_markers(item)
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    if not _is_raced(item):
+        yield
+        if WORLD in item.config.stash and _is_raced(item):
+            refuse_late_marker(item, "deadline_race")
+        return None
+    from pytest_hpcinvariants.plugins.races.ranks.raced_on_ranks import RacedOnRanks
+
+    with RacedOnRanks(item, read_marker(item)).setting_up():
+        return (yield)
+
+
+def _is_raced(item: pytest.Item) -> bool:
+    """On a rank: whether the call phase is to be a search, or the replay of a token."""
+    config = item.config
+    if WORLD not in config.stash or config.getoption("setuponly", False):
+        return False
+    return bool(item.get_closest_marker("deadline_race") or config.stash.get(REPLAY, None))
+
+
+def _watch_communicators(session: pytest.Session) -> None:
+    """From a rank's first test on, since a wider fixture's communicator may serve a later one."""
+    stash = session.config.stash
+    stash[COMM_NAMES] = None
+    if stash[SEARCH_ALL] or any(map(_is_raced, session.items)):
+        from pytest_hpcinvariants.plugins.races.ranks.raced_on_ranks import comm_names
+
+        comm_names(session.config)
+
+
+def _begin_conversation(item: pytest.Item, ranks: Ranks) -> Conversation:
+    from pytest_hpcinvariants.plugins.races.ranks.conversation import begin_conversation
+
+    return begin_conversation(item, ranks)
+
+
+def _report_findings(item: pytest.Item, by_rank: dict[int, Any]) -> Report:
+    """A search in the teardown phase sends its finding this way, so that the call phase fails."""
+    return Report([finding_from_json(finding) for finding in by_rank.values()])

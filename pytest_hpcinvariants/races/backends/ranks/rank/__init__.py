@@ -1,0 +1,10 @@
+"""A rank's half of a search between ranks: it turns what the user's code does into steps.
+
+From the bottom up:
+
+- `places` finds the user's line, and `link` sends steps and waits for answers.
+- `clocks` and `readings` stand in for `time.*` and `MPI.Wtime`.
+- `communicators` gives each one a name that all its ranks agree on, and `payloads` packs buffers.
+- `requests`, `messages` and `collectives` take mpi4py's calls over, and `refusals` lists the rest.
+- `participant` runs the test once for each schedule. `census` watches it run as usual before that.
+"""

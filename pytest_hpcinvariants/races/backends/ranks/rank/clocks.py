@@ -1,0 +1,123 @@
+"""`time.sleep`, the clocks of the `time` module and `MPI.Wtime`, on the virtual clock.
+
+Only the user's code on the test's thread gets virtual time. The standard library, pytest and other
+threads keep the real one, since their waits are real too.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import re
+import sys
+import textwrap
+import time
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from mpi4py import MPI
+
+from pytest_hpcinvariants.races.backends.ranks.protocol import SleepStep
+from pytest_hpcinvariants.races.backends.ranks.rank.link import StepLink
+from pytest_hpcinvariants.races.backends.ranks.rank.readings import Slope, reading
+from pytest_hpcinvariants.races.runtime.origins import Origin
+from pytest_hpcinvariants.races.runtime.patching import Swap
+from pytest_hpcinvariants.races.runtime.scheduler import ScheduleOver
+
+#: A reading takes these nanoseconds, which are enough to show in the float of `time.time()`.
+_TICK = 1_000
+#: After this many readings with no other step, the rank spins on the clock.
+_SPINNING = 200
+_SLEEPS_WHILE_UNWINDING = 1_000
+_READS_CLOCK = re.compile(r"(time|monotonic|perf_counter|clock|now)(_ns)?\(\)")
+
+
+class RankClocks:
+    """The replacements are bound methods, which like built-ins do not bind again in a class."""
+
+    __slots__ = ("_late_sleeps", "_link", "_real_sleep")
+
+    def __init__(self, link: StepLink) -> None:
+        self._link, self._real_sleep, self._late_sleeps = link, time.sleep, 0
+
+    def swaps(self) -> list[Swap]:
+        """For `Patches.swap_everywhere`."""
+        functions = [(MPI.Wtime, False, 10**9)]
+        for name in ("time", "monotonic", "perf_counter"):
+            functions.append((getattr(time, name), name == "time", 10**9))
+            functions.append((getattr(time, f"{name}_ns"), name == "time", 1))
+        clocks = [Swap(each[0], _RankClock(self, *each).read) for each in functions]
+        return [Swap(time.sleep, self.sleep), *clocks]
+
+    def controls(self, caller: FrameType) -> bool:
+        """Whether this caller gets virtual time."""
+        link = self._link
+        return link.is_on and link.is_test_thread and link.places.sources.is_users(caller)
+
+    def sleep(self, seconds: float, /) -> None:
+        """Stands in for `time.sleep`. The real one also refuses a bad argument."""
+        if self.controls(sys._getframe(1)) and 0 <= float(seconds) < 1e9:
+            self._pause(round(float(seconds) * 1e9))
+        else:
+            self._real_sleep(seconds)
+
+    def read(self, caller: FrameType, is_wall_clock: bool, unit: int) -> Any:
+        """The time, in seconds or in nanoseconds."""
+        link = self._link
+        link.readings += 1
+        if link.readings > _SPINNING:
+            self._pause(0)
+        link.time += _TICK
+        origin = link.places.origin()
+        link.note_clock(origin, None)
+        now = link.time + (link.order.wall_start if is_wall_clock else link.order.monotonic_start)
+        if link.jumped and self._times_a_guard(origin, caller.f_code):
+            now -= link.jumped
+        value = now if unit == 1 else now / unit
+        return reading(value, Slope(1 / unit, link.time, link.time, self._see_deadline))
+
+    def _see_deadline(self, set_at: int, when: int) -> None:
+        link = self._link
+        if link.is_on and link.is_test_thread and when >= link.time:
+            link.note_clock(link.places.origin(), (set_at, when))
+
+    def _times_a_guard(self, origin: Origin, function: CodeType) -> bool:
+        """Injected time must not use up a `guard()` block, nor the test's own `wait_until` loop."""
+        return origin.in_test and (origin.forced or _reads_clock_in_a_loop(function))
+
+    def _pause(self, duration: int) -> None:
+        link = self._link
+        if not link.is_stopped:
+            self._late_sleeps = 0
+            link.ask(SleepStep(link.places.origin(), *link.places.visit("sleep"), duration))
+            return
+        # A `finally` or a fixture may sleep on the way out, but not for ever.
+        link.time, link.readings = link.time + max(duration, 10**6), 0
+        self._late_sleeps += 1
+        if self._late_sleeps > _SLEEPS_WHILE_UNWINDING:
+            raise ScheduleOver
+
+
+class _RankClock:
+    __slots__ = ("_clocks", "_is_wall_clock", "_real", "_unit")
+
+    def __init__(self, clocks: RankClocks, real: Callable[[], float], is_wall: bool, unit: int):
+        self._clocks, self._real, self._is_wall_clock, self._unit = clocks, real, is_wall, unit
+
+    def read(self) -> Any:
+        caller = sys._getframe(1)
+        if not self._clocks.controls(caller):
+            return self._real()
+        return self._clocks.read(caller, self._is_wall_clock, self._unit)
+
+
+@functools.lru_cache(maxsize=256)
+def _reads_clock_in_a_loop(function: CodeType) -> bool:
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, SyntaxError):
+        return False
+    loops = (node for node in ast.walk(tree) if isinstance(node, ast.While | ast.For))
+    return any(_READS_CLOCK.search(ast.unparse(loop)) for loop in loops)

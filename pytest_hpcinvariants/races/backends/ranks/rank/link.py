@@ -1,0 +1,109 @@
+"""Sends one schedule's steps to the controller, waits for its answers, and keeps its time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from pytest_hpcinvariants.races.backends.ranks import protocol
+from pytest_hpcinvariants.races.backends.ranks.rank.places import Places
+from pytest_hpcinvariants.races.runtime.deadlines import InjectedDeadline
+from pytest_hpcinvariants.races.runtime.origins import Origin
+from pytest_hpcinvariants.races.runtime.scheduler import ScheduleOver
+
+#: A rank that has waited this many seconds says so.
+_IDLE_SECONDS = 0.25
+_DEADLINES_IN_A_STEP = 8
+
+
+class StepLink:
+    """One rank's link for the length of a search."""
+
+    def __init__(
+        self,
+        send: Callable[[Any], None],
+        receive: Callable[[float], Any],
+        places: Places,
+        injected: list[InjectedDeadline],
+    ) -> None:
+        self.places = places
+        self.order = protocol.BeginOrder(True, False, 0, 0)
+        #: Whether a schedule is running, and whether the controller has cut it short.
+        self.is_on = self.is_stopped = False
+        #: Nanoseconds on the virtual clock, and how many of them guards do not count.
+        self.time = self.jumped = 0
+        #: How often the clock has been read since the last step.
+        self.readings = 0
+        #: Called now and then during a long wait.
+        self.while_idle: Callable[[], None] = lambda: None
+        self._send_data, self._receive_data, self._injected = send, receive, injected
+        self._thread = threading.get_ident()
+        self._sending = threading.Lock()
+        self._clock_steps: dict[object, protocol.ClockStep] = {}
+        self._unread: list[protocol.Order] = []
+
+    @property
+    def is_test_thread(self) -> bool:
+        """Whether the caller is the one thread that the search controls."""
+        return threading.get_ident() == self._thread
+
+    def begin(self, order: protocol.BeginOrder) -> None:
+        """Start a schedule."""
+        self.order, self.is_on, self.is_stopped = order, True, False
+        self.time = self.jumped = 0
+        self._injected.clear()
+        self.places.forget()
+
+    def note_clock(self, origin: Origin, deadline: tuple[int, int] | None) -> None:
+        """The clock was read or compared. The controller hears of it with the next step."""
+        key = deadline and (origin, deadline[1] // 10**6)
+        if len(self._clock_steps) <= _DEADLINES_IN_A_STEP and key not in self._clock_steps:
+            self._clock_steps[key] = protocol.ClockStep(origin, self.time, deadline)
+
+    def post(self, *steps: protocol.Step) -> None:
+        """Send steps that need no answer."""
+        clock_steps = list(self._clock_steps.values())
+        for each in clock_steps:
+            each.time = self.time
+        self._clock_steps.clear()
+        self.readings = 0
+        self._send(*clock_steps, *steps)
+
+    def ask(self, *steps: protocol.Step) -> protocol.Answer:
+        """Send steps, and wait for the answer to the last. Raises `ScheduleOver` if none comes."""
+        if not self.is_stopped:
+            self.post(*steps)
+            answer = self._receive()
+            if isinstance(answer, protocol.Answer):
+                self.time, self.jumped = max(self.time, answer.time), answer.jumped
+                self._injected += (InjectedDeadline(*fields) for fields in answer.injected)
+                return answer
+            self._unread.append(answer)
+        self.is_stopped = True
+        raise ScheduleOver
+
+    def refuse(self, what: str, origin: Origin | None = None) -> NoReturn:
+        """End the schedule, from any thread, as the user's code does what is not controlled."""
+        if not self.is_stopped:
+            self._send(protocol.RefusalStep(origin or self.places.origin(), what))
+        self.is_stopped = True
+        raise ScheduleOver
+
+    def next_order(self) -> protocol.BeginOrder | protocol.ResultOrder:
+        """Wait to be told what follows a schedule. Anything else is left over from that."""
+        while True:
+            order = self._unread.pop() if self._unread else self._receive()
+            if isinstance(order, protocol.BeginOrder | protocol.ResultOrder):
+                return order
+
+    def _send(self, *steps: protocol.Step) -> None:
+        with self._sending:
+            self._send_data([protocol.encode(step) for step in steps])
+
+    def _receive(self) -> protocol.Order:
+        while (data := self._receive_data(_IDLE_SECONDS)) is None:
+            if self.is_on:
+                self.while_idle()
+            self._send(protocol.IdleStep(Origin()))
+        return protocol.decode_order(data)

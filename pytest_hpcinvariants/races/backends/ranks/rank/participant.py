@@ -1,0 +1,162 @@
+"""Runs the test on this rank once for each schedule, with its MPI calls and clocks taken over."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
+from typing import Any
+
+from mpi4py import MPI
+
+from pytest_hpcinvariants import calls
+from pytest_hpcinvariants.races.backends.ranks import protocol
+from pytest_hpcinvariants.races.backends.ranks.rank.clocks import RankClocks
+from pytest_hpcinvariants.races.backends.ranks.rank.collectives import CollectiveCalls
+from pytest_hpcinvariants.races.backends.ranks.rank.communicators import CommNames
+from pytest_hpcinvariants.races.backends.ranks.rank.link import StepLink
+from pytest_hpcinvariants.races.backends.ranks.rank.messages import MessageCalls
+from pytest_hpcinvariants.races.backends.ranks.rank.payloads import Packer
+from pytest_hpcinvariants.races.backends.ranks.rank.places import Places
+from pytest_hpcinvariants.races.backends.ranks.rank.refusals import FROM_A_THREAD, WATCHED, refusal
+from pytest_hpcinvariants.races.backends.ranks.rank.requests import RequestTable
+from pytest_hpcinvariants.races.judging.causes import HonestTimeouts, leaves
+from pytest_hpcinvariants.races.runtime.deadlines import InjectedDeadline
+from pytest_hpcinvariants.races.runtime.origins import Origin, Sources
+from pytest_hpcinvariants.races.runtime.patching import Patches
+from pytest_hpcinvariants.races.runtime.random_state import RandomState
+from pytest_hpcinvariants.races.runtime.scheduler import ScheduleOver
+from pytest_hpcinvariants.races.settings import RaceSettings
+
+#: With this many communicators left over, it is worth looking for garbage that holds them.
+_MANY_COMMUNICATORS = 200
+
+
+@dataclasses.dataclass
+class Participant:
+    """This rank's part in one search. Each of its `stages` runs in every schedule."""
+
+    #: The rank runner's line to the controller. `receive` gives None after so many seconds.
+    send: Callable[[Any], None]
+    receive: Callable[[float], Any]
+    names: CommNames
+    stages: Sequence[Callable[[], None]]
+    is_test_file: Callable[[str], bool]
+    #: Whether an exception is meant for pytest, such as a skip.
+    ends_search: Callable[[BaseException], bool]
+    settings: RaceSettings
+
+    def __post_init__(self) -> None:
+        #: The deadlines that the running schedule has injected, as far as this rank has heard.
+        self.injected: list[InjectedDeadline] = []
+        #: What the last schedule raised here, and where it was stopped if it was.
+        self.errors: list[BaseException] = []
+        self.stopped_at: TracebackType | None = None
+        self._sources = Sources(self.is_test_file)
+        self._timeouts = HonestTimeouts(self.settings, self._sources)
+
+    def take_part(self, opening: protocol.Step) -> protocol.ResultOrder:
+        """Run schedules for as long as the controller asks for them, and give its last word."""
+        places = Places(self._sources, top=sys._getframe())
+        link = self._link = StepLink(self.send, self.receive, places, self.injected)
+        link.post(opening)
+        if isinstance(opening, protocol.CensusStep) and not opening.has_passed:
+            return protocol.ResultOrder()
+        order = link.next_order()
+        if isinstance(order, protocol.ResultOrder):
+            return order
+        if not MPI.Is_initialized():
+            MPI.Init_thread()
+        random = RandomState(self.settings.seed + MPI.COMM_WORLD.Get_rank())
+        with self._in_control():
+            while isinstance(order, protocol.BeginOrder):
+                random.uses_given_states = order.keeps_random_state
+                random.reset()
+                self._run_schedule(order)
+                link.post(protocol.EndStep(Origin(), bool(self.errors) and random.was_drawn_from()))
+                order = link.next_order()
+        random.restore()
+        return order
+
+    @contextlib.contextmanager
+    def _in_control(self) -> Iterator[None]:
+        link, names, packer = self._link, self.names, Packer()
+        requests = self._requests = RequestTable(link)
+        messages = self._messages = MessageCalls(link, names, packer, requests)
+        collectives = CollectiveCalls(link, names, requests)
+        link.while_idle = messages.refuse_real_messages
+        self._handlers: dict[type[calls.Call], Callable[[Any], Any]] = {
+            calls.SendCall: messages.on_send,
+            calls.ReceiveCall: messages.on_receive,
+            calls.SendReceiveCall: messages.on_send_receive,
+            calls.ProbeCall: messages.on_probe,
+            calls.MatchedReceiveCall: messages.on_matched_receive,
+            calls.CompletionCall: requests.on_completion,
+            calls.RequestCall: requests.on_request,
+            calls.CollectiveCall: collectives.on_collective,
+            calls.NewCommCall: collectives.on_new_comm,
+            calls.FileCall: collectives.on_file,
+            calls.FileAccessCall: collectives.on_file,
+        }
+        gc.unfreeze()  # or the search for names that are bound to the clocks would find none
+        with Patches() as patches:
+            patches.callback(packer.close)
+            patches.callback(setattr, names, "made", None)
+            handlers = dict.fromkeys(WATCHED, self._take_over)
+            patches.enter_context(calls.listen(handlers, calls.Layer.REPLACE))
+            patches.swap_everywhere(RankClocks(link).swaps())
+            yield
+
+    def _take_over(self, call: calls.Call) -> Any:
+        link = self._link
+        if not link.is_on:
+            return call.proceed()
+        if what := refusal(call) if link.is_test_thread else FROM_A_THREAD:
+            link.refuse(what)
+        return self._handlers[type(call)](call)
+
+    def _run_schedule(self, order: protocol.BeginOrder) -> None:
+        self.errors, self.stopped_at = [], None
+        self._link.begin(order)
+        # A collection would run finalizers, which may call MPI, at no fixed point.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            for stage in self.stages:
+                self._run_stage(stage)
+            self._link.is_stopped = False
+            self._run_stage(self._messages.refuse_real_messages)
+        finally:
+            self._link.is_on = False
+            if collects:
+                gc.enable()
+            self._requests.reset()
+            self._messages.reset()
+        # What the first schedule made may be cached out of sight, so that is left alone.
+        if len(self.names.made or ()) > _MANY_COMMUNICATORS:
+            gc.collect()
+        self.names.free_abandoned()
+
+    def _run_stage(self, stage: Callable[[], None]) -> None:
+        try:
+            stage()
+        except ScheduleOver as over:
+            self.stopped_at = self.stopped_at or over.__traceback__
+        except BaseException as error:
+            if not self._link.is_stopped:
+                self.errors.append(error)
+                self._link.post(self._error_step(error))
+
+    def _error_step(self, error: BaseException) -> protocol.ErrorStep:
+        failures = [each for each in leaves(error) if each not in self._timeouts]
+        kind: protocol.ErrorKind = "failure" if failures else "timeout"
+        if isinstance(error, KeyboardInterrupt) or self.ends_search(error):
+            kind = "for pytest"
+        shown = failures[0] if failures else error
+        origin = self._sources.of_error(shown) or Origin()
+        text = "".join(traceback.format_exception_only(shown)).rstrip()
+        return protocol.ErrorStep(origin, type(shown).__name__, text, kind)

@@ -1,0 +1,97 @@
+"""Tests that do not pass. The pool is replaced after each."""
+
+import ctypes
+import itertools
+import os
+import threading
+import time
+
+import numpy as np
+import pytest
+
+pytestmark = [pytest.mark.mpi(n=2, timeout=120), pytest.mark.deadline_race]
+
+runs = itertools.count()
+
+
+def first_sender(comm):
+    """It is rank 0 in the plain schedule."""
+    if comm.rank:
+        time.sleep(1)
+    request = comm.isend(comm.rank, dest=0)
+    senders = [comm.recv() for _ in range(2)] if comm.rank == 0 else [0]
+    request.wait()
+    return senders[0]
+
+
+def test_crash(comm):
+    if first_sender(comm):
+        os._exit(3)
+
+
+@pytest.mark.mpi(timeout=5)
+def test_stuck(comm):
+    if first_sender(comm):
+        ctypes.CDLL(None).pause()
+
+
+@pytest.mark.mpi(timeout=8)
+def test_waits_where_it_is_not_seen(comm):
+    if comm.rank == 1:
+        comm.ssend("never posted", dest=0)
+    else:
+        ctypes.CDLL(None).pause()  # as a receive in compiled code would
+
+
+def test_the_next_test_is_unharmed(comm):
+    assert first_sender(comm) in (0, 1)
+
+
+def test_ordinary(comm):
+    first_sender(comm)
+    assert comm.rank == 0, "this needs no schedule"
+    comm.recv(source=1)
+
+
+def test_stray(comm):
+    if first_sender(comm):
+        comm.isend("lost", dest=1, tag=9).Free()
+
+
+def test_polls_for_ever(comm):
+    while not comm.Iprobe(source=1 - comm.rank, tag=4):
+        time.sleep(0.01)
+
+
+def test_state_outlives_a_run(comm):
+    for _ in range(next(runs) + 1):
+        first_sender(comm)
+
+
+def test_collectives_alone(comm):
+    assert comm.allreduce(1) == 2
+
+
+def test_persistent(comm):
+    comm.Send_init(np.zeros(1), dest=0)
+
+
+def test_thread(comm):
+    thread = threading.Thread(target=lambda: comm.Iprobe())
+    thread.start()
+    thread.join()
+
+
+def test_one_end_is_not_seen(comm):
+    from pytest_hpcinvariants import calls
+
+    if comm.rank == 0:
+        comm.recv(source=1)
+    else:
+        with calls.unobserved():  # as compiled code is
+            comm.send("unseen", dest=0)
+
+
+@pytest.mark.mpi(sanitize=True)
+def test_sanitized(comm):
+    first_sender(comm)

@@ -1,0 +1,12 @@
+from pathlib import Path
+
+import pytest
+
+CASES = Path(__file__).parent / "cases"
+
+
+@pytest.fixture(scope="session")
+def project_of(make_project):
+    """`project_of("bugs")` has that file of `cases/` as its test module."""
+    subjects = {"protocols.py": CASES / "protocols.py"}
+    return lambda name: make_project({f"test_{name}.py": CASES / f"{name}.py", **subjects})

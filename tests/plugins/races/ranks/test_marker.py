@@ -1,0 +1,83 @@
+"""`mpi` with `deadline_race`: the marker's keywords, fixtures, and honest results."""
+
+import re
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def features(project_of):
+    return project_of("features").run("-rP")
+
+
+@pytest.fixture(scope="module")
+def faults(project_of):
+    return project_of("faults").run()
+
+
+def figures(session, name):
+    return re.search(rf"_ {name} _.*?\n(\d+ schedule[^\n]*)", session.output, re.DOTALL)[1]
+
+
+def test_mpi4pys_calls_give_what_they_give_on_real_mpi(project_of):
+    outcomes = project_of("mpi4py_calls").run().outcomes
+    assert set(outcomes.values()) == {"passed"}
+    assert sum("raced" in name for name in outcomes) == len(outcomes) / 2
+
+
+def test_correct_tests_pass(features):
+    others = {name: outcome for name, outcome in features.outcomes.items() if outcome != "passed"}
+    assert others == {"test_skip": "skipped"}
+
+
+@pytest.mark.parametrize(
+    "name", ["test_honest_timeouts", "test_allow", "test_a_safety_net_may_expire"]
+)
+def test_honest_timeouts_are_counted(features, name):
+    assert re.search(r" [1-9]\d* honest timeouts?: exhausted", figures(features, name))
+
+
+@pytest.mark.parametrize(
+    "name", ["test_no_deadlines", "test_guard_block", "test_own_waits_as_guards"]
+)
+def test_no_deadline_is_injected_where_none_may_be(features, name):
+    assert " 0 deadlines injected" in figures(features, name)
+
+
+def test_a_search_that_ran_out_of_budget_is_named(features):
+    assert re.search(r"::test_bounded: 2 schedules, .*: bounded", features.output)
+
+
+def test_a_failure_that_needs_the_tests_own_waits_is_a_warning(features):
+    assert features.output.count("InvariantWarning: [deadline-race]") == 1
+    assert "deadline-race" in str(features["test_own_waits_warn"].properties)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("test_crash", ["rank 0", "took rank 1's message", "--hpc-replay="]),
+        ("test_stuck", ["Timeout", "pause()", "--hpc-replay="]),
+        ("test_waits_where_it_is_not_seen", ["[uncontrolled] rank 0 made no call", "pause()"]),
+        ("test_ordinary", ["AssertionError: this needs no schedule"]),
+        ("test_stray", ["[deadline-race] 1 message sent and never received", "with tag 9"]),
+        ("test_polls_for_ever", ["[deadlock]", "keeps polling for a message from rank 0"]),
+        ("test_state_outlives_a_run", ["[nondeterministic]", "two runs parted on rank 0"]),
+        ("test_collectives_alone", ["[nothing-checked]"]),
+        ("test_persistent", ["[uncontrolled]", "Send_init(np.zeros(1), dest=0)"]),
+        ("test_thread", ["[uncontrolled]", "from a second thread"]),
+        ("test_one_end_is_not_seen", ["[uncontrolled]", "compiled code", "comm.recv(source=1)"]),
+        ("test_sanitized", ["cannot be both raced and sanitized"]),
+    ],
+)
+def test_what_goes_wrong_is_told(faults, name, words):
+    assert faults[name].outcome in ("failed", "error")
+    assert [each for each in words if each not in faults[name].text] == []
+
+
+def test_an_ordinary_failure_is_no_race(faults):
+    assert "[deadline-race]" not in faults["test_ordinary"].text
+
+
+def test_a_stuck_rank_does_not_harm_the_next_test(faults):
+    assert faults["test_the_next_test_is_unharmed"].outcome == "passed"
