@@ -155,6 +155,11 @@ def new_request(item: pytest.Function) -> None:
     item._initrequest()
 
 
+def set_up(item: pytest.Item) -> None:
+    """Pytest's own part of the setup phase, with no hooks around it."""
+    item.session._setupstate.setup(item)
+
+
 def take_finalizers(item: pytest.Function) -> Iterator[Callable[[], object]]:
     """The test's own finalizers, the newest first. One may add another as it runs."""
     stack = item.session._setupstate.stack

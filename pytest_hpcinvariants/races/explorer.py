@@ -8,7 +8,6 @@ cross-checked and run again before it is reported.
 from __future__ import annotations
 
 import dataclasses
-import time
 
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.races.judging.causes import Cause, HonestTimeouts, judge
@@ -149,7 +148,7 @@ class Explorer:
 
     def _run_pass(self, plain: ScheduleRecord, only_warns: bool = False) -> bool:
         """Search from this plain schedule. True if no schedule within the bounds is left."""
-        settings, started = self._settings, time.monotonic()
+        settings, is_late = self._settings, self._budget.timer()
         budget = settings.schedules or self._budget.schedules(plain.steps)
         search = ScheduleSearch(budget, settings.preemptions, settings.deadlines, settings.seed)
         search.learn(plain.choices)
@@ -157,7 +156,7 @@ class Explorer:
             while choices := search.next():
                 record = self._runner.run(choices, plain.clock.races_own_waits)
                 search.learn(choices, go_on=self._examine(record))
-                if not settings.schedules and time.monotonic() - started > self._budget.seconds:
+                if not settings.schedules and is_late():
                     break
         except _SearchOver as over:
             if not only_warns or self._unmarked:

@@ -91,9 +91,8 @@ class ScheduleRunner:
         self._patches.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore", ResourceWarning)
         warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-        if not gc.get_freeze_count():
-            gc.freeze()  # Then a collection looks only at what the schedules have made.
-            self._patches.callback(gc.unfreeze)
+        gc.freeze()  # Then a collection looks only at what the schedules have made.
+        self._patches.callback(gc.unfreeze)
         self._patches.callback(gc.collect)
 
     def run(
@@ -131,7 +130,7 @@ class ScheduleRunner:
         if scheduler.interruption is not None:
             raise scheduler.interruption
         for raised in scheduler.record.errors:
-            if self._test.ends_search(raised.error):
+            if not raised.reached_pytest and self._test.ends_search(raised.error):
                 raise raised.error
 
     def _end_schedule(self) -> None:

@@ -1,7 +1,9 @@
 """Code under test. It is not in a test module, so its timed waits are raced."""
 
 import asyncio
+import contextlib
 import dataclasses
+import socket
 import threading
 import time
 from threading import Lock
@@ -107,3 +109,85 @@ class Stopwatch:
 
     def __init__(self):
         self.clock = monotonic
+
+
+class Exhausted(Exception):
+    """Neither its name nor its base says that it is a timeout."""
+
+
+class Pool:
+    """One unit. With `leaks`, a borrower that is timed out or cancelled never gives it back."""
+
+    def __init__(self, leaks):
+        self.free, self._leaks = 1, leaks
+
+    @contextlib.contextmanager
+    def _borrowed(self):
+        if not self.free:
+            raise Exhausted("no unit is free")
+        self.free -= 1
+        try:
+            yield
+        except BaseException:
+            self.free += not self._leaks
+            raise
+        self.free += 1
+
+    async def use(self, seconds, timeout=None):
+        with self._borrowed():
+            await asyncio.wait_for(asyncio.sleep(seconds), timeout)
+
+    def wait(self, event, error=TimeoutError):
+        with self._borrowed():
+            if not event.wait(30):
+                raise error
+        return True
+
+
+class Handover:
+    """Unless it is repaired, it loses an item that is put just as its taker is cancelled."""
+
+    def __init__(self, repaired):
+        self.items, self._repaired, self._taker = [], repaired, None
+
+    def put(self, item):
+        if self._taker is None or self._taker.done():
+            self.items.append(item)
+        else:
+            self._taker.set_result(item)
+
+    async def take(self):
+        self._taker = asyncio.get_running_loop().create_future()
+        try:
+            return self.items.pop() if self.items else await self._taker
+        except asyncio.CancelledError:
+            if self._repaired and not self._taker.cancelled():
+                self.items.append(self._taker.result())
+            raise
+
+
+class EchoClient:
+    """Unless it is repaired, it keeps a connection on which a reply is still to come."""
+
+    def __init__(self, address, repaired):
+        self._address, self._repaired, self._socket = address, repaired, None
+
+    def ask(self, byte):
+        self._socket = self._socket or socket.create_connection(self._address, timeout=30)
+        self._socket.sendall(byte)
+        try:
+            return self._socket.recv(1)
+        except TimeoutError:
+            if self._repaired:
+                self.close()
+            raise
+
+    def close(self):
+        if self._socket is not None:
+            self._socket.close()
+        self._socket = None
+
+
+def take_in_order(first, second):
+    with first, second:
+        pass

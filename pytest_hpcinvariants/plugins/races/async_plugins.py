@@ -12,6 +12,10 @@ import pytest
 from pytest_hpcinvariants.races.backends import asyncio_loops
 
 
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
 class AsyncSupport:
     """A plugin for the length of one search."""
 
@@ -32,7 +36,7 @@ class AsyncSupport:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
         function = fixturedef.func
-        if not (inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)):
+        if not is_async(function):
             return (yield)
         plain = getattr(function, "__func__", function)
         wrap = self._blocking if inspect.iscoroutinefunction(plain) else self._blocking_generator

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from pytest_hpcinvariants.plugins import pytest_private
-from pytest_hpcinvariants.plugins.races.async_plugins import AsyncSupport
+from pytest_hpcinvariants.plugins.races.async_plugins import AsyncSupport, is_async
 from pytest_hpcinvariants.plugins.races.keys import token_id
 from pytest_hpcinvariants.plugins.races.repeater import Repeater
 from pytest_hpcinvariants.races.schedule_runner import RepeatableTest
@@ -22,20 +22,18 @@ from pytest_hpcinvariants.races.schedule_runner import RepeatableTest
 @contextlib.contextmanager
 def repeatable(item: pytest.Function) -> Iterator[RepeatableTest]:
     """Inside the block, the test's stages can be run any number of times."""
-    repeater, async_support = Repeater(item), AsyncSupport()
-    fixtures = pytest_private.fixture_functions(item)
-    item.config.pluginmanager.register(async_support)
-    try:
-        with repeater.repeating():
-            yield RepeatableTest(
-                [repeater.run, repeater.tear_down, async_support.close],
-                functools.partial(is_test_file, item),
-                token_id(item),
-                ends_search,
-                shared=[item.function, item.cls, *pytest_private.wider_values(item), *fixtures],
-            )
-    finally:
-        item.config.pluginmanager.unregister(async_support)
+    repeater, fixtures = Repeater(item), pytest_private.fixture_functions(item)
+    stages = [repeater.run, repeater.tear_down]
+    shared = [item.function, item.cls, *pytest_private.wider_values(item), *fixtures]
+    with contextlib.ExitStack() as stack:
+        if any(map(is_async, [item.obj, *fixtures])):
+            async_support = AsyncSupport()
+            item.config.pluginmanager.register(async_support)
+            stack.callback(item.config.pluginmanager.unregister, async_support)
+            stages.append(async_support.close)
+        stack.enter_context(repeater.repeating())
+        is_test = functools.partial(is_test_file, item)
+        yield RepeatableTest(stages, is_test, token_id(item), ends_search, shared)
 
 
 def is_test_file(item: pytest.Function, file: str) -> bool:

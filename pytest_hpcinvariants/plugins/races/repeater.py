@@ -7,8 +7,9 @@ result. So the real setup phase builds only the wider fixtures, and the rest is 
 from __future__ import annotations
 
 import contextlib
+import functools
 import shutil
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,19 @@ def hide_per_run_markers(item: pytest.Item) -> None:
     vars(item)["iter_markers"] = iter_markers
 
 
+def _phases(item: pytest.Function) -> list[Callable[[], object]]:
+    """The calls that build the test's fixtures and run it."""
+    if not any(marker.name in _PER_RUN_MARKERS for marker in item.iter_markers()):
+        return [functools.partial(pytest_private.set_up, item), lambda: item.runtest()]
+    plugins = item.config.pluginmanager
+    names = ["runner", *(f"pytest_hpcinvariants.plugins.{name}" for name in _PER_RUN_MARKERS)]
+    others = plugins.get_plugins() - set(map(plugins.get_plugin, names))
+    hooks = ("pytest_runtest_setup", "pytest_runtest_call")
+    return [
+        functools.partial(plugins.subset_hook_caller(hook, others), item=item) for hook in hooks
+    ]
+
+
 class Repeater:
     """Repeats a test whose setup phase ran under `pytest_private.only_wider_fixtures`.
 
@@ -46,14 +60,7 @@ class Repeater:
         self._stash: dict[Any, Any] = {}
         self._properties = 0
         self._tmp_path: Path | None = None
-        plugins = item.config.pluginmanager
-        names = [f"pytest_hpcinvariants.plugins.{marker}" for marker in _PER_RUN_MARKERS]
-        # The runner's own hooks build the fixtures and call the test.
-        others = plugins.get_plugins() - {plugins.get_plugin(name) for name in ("runner", *names)}
-        self._hooks = {
-            name: plugins.subset_hook_caller(name, others)
-            for name in ("pytest_runtest_setup", "pytest_runtest_call")
-        }
+        self._set_up, self._call = _phases(item)
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
@@ -83,8 +90,8 @@ class Repeater:
         self._forget_last_run()
         pytest_private.new_request(item)
         try:
-            self._hooks["pytest_runtest_setup"](item=item)
-            self._hooks["pytest_runtest_call"](item=item)
+            self._set_up()
+            self._call()
             pytest_private.raise_unittest_failure(item)
         except BaseException:
             with ignoring(BUILT_IN_RULES):  # Drops the checks that were left for the test's end.

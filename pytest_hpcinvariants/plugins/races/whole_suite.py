@@ -87,7 +87,9 @@ class WholeSuite:
     def pytest_runtest_teardown(self) -> None:
         test = self._running
         if test is not None and test.passed and test.sightings.anything:
-            pytest_private.add_last_finalizer(test.item, lambda: _search(test))
+            # Fixtures such as `tmp_path` remove entries that their next teardown needs again.
+            stash = dict(pytest_private.stash_entries(test.item))
+            pytest_private.add_last_finalizer(test.item, lambda: _search(test, stash))
         elif test is not None and test.passed:
             test.result = NotSearched.NOTHING_TO_VARY, ""
 
@@ -98,8 +100,9 @@ class WholeSuite:
             return (yield)
 
 
-def _search(test: _UnmarkedTest) -> None:
+def _search(test: _UnmarkedTest, stash: dict[object, object]) -> None:
     def search() -> SearchOutcome | tuple[NotSearched, str]:
+        pytest_private.stash_entries(test.item).update(stash)
         try:
             with repeatable(test.item) as stages:
                 return _portable(Explorer(stages, RaceSettings(), unmarked=True).search())

@@ -25,7 +25,7 @@ from pytest_hpcinvariants.races.runtime.patching import Patches
 
 _MAX_OBJECTS = 20_000
 _MAX_MEMBERS = 2_000
-_REAL_TYPES = (_thread.LockType, type(threading.RLock()), queue.SimpleQueue)
+_REAL_TYPES = frozenset({_thread.LockType, type(threading.RLock()), queue.SimpleQueue})
 _PLAIN_VALUES = frozenset({str, int, float, bool, bytes, type(None), type(len)})
 # Of the standard library, only these make objects whose locks are the user's business.
 _WAITING_MODULES = ("threading", "queue", "concurrent", "types", "functools", "collections")

@@ -28,12 +28,15 @@ from pytest_hpcinvariants.races.judging.causes import Cause, HonestTimeouts, jud
 from pytest_hpcinvariants.races.judging.explaining import moved_waits
 from pytest_hpcinvariants.races.runtime.deadlines import Deadline
 from pytest_hpcinvariants.races.runtime.record import Halt, RaisedError, ScheduleRecord
+from pytest_hpcinvariants.races.runtime.timeline import LOCKING, MARK
 from pytest_hpcinvariants.races.runtime.tracing import LineEvent, LineTracer
 from pytest_hpcinvariants.races.schedule_runner import ScheduleRunner
 from pytest_hpcinvariants.races.search.choices import Choices, Plan
 
 # What a stand-in raises when the code takes a path that its author did not foresee.
 _INCOMPLETE_MOCK = (AttributeError, TypeError, StopIteration, StopAsyncIteration)
+
+_LOOKING = (*LOCKING, MARK, "checks", "raises")
 
 
 class Blame(enum.IntEnum):
@@ -85,6 +88,8 @@ class CrossCheck:
     def _blame_own_wait(self, record: ScheduleRecord, cause: Cause, wait: Deadline) -> Blame:
         if wait.number is None or not (record.clock.races_own_waits or self._unmarked):
             return Blame.CODE  # A tie that the test's author set up under the marker.
+        if _only_looked(record, cause, wait):
+            return Blame.NONE
         run = self._expiring_at_once(record, wait)
         if run is None:
             return Blame.NONE
@@ -277,6 +282,15 @@ def _ways(
         elif not any(error is other for other in escaped):
             ways.add((statements.handler_of(file, line), type(error)))
     return {(branch, way) for branch, way in ways if branch is not None}
+
+
+def _only_looked(record: ScheduleRecord, cause: Cause, sleep: Deadline) -> bool:
+    """Whether the test went straight from this sleep to the assertion, which so came too early."""
+    if isinstance(cause, Halt) or sleep.kind != "delay" or cause.who != sleep.who:
+        return False
+    rows = record.rows[sleep.rows_before : cause.progress.rows]
+    deeds = (row for row in rows if row.who == sleep.who and row.origin[:2] != sleep.origin[:2])
+    return cause.origin.in_test and all(row.action.startswith(_LOOKING) for row in deeds)
 
 
 def _tried_again(record: ScheduleRecord, wait: Deadline) -> bool:

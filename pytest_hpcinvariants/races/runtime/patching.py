@@ -54,6 +54,7 @@ class Patches(contextlib.ExitStack):
 
 
 def _holders(swaps: list[Swap]) -> list[Any]:
+    gc.unfreeze()  # The collector does not look at what is frozen.
     holders: list[Any] = []
     owned: list[object] = []
     for referrer in gc.get_referrers(*[swap.old for swap in swaps]):
@@ -64,7 +65,8 @@ def _holders(swaps: list[Swap]) -> list[Any]:
         elif type(referrer) is dict:
             # A class's dict must be changed through the class, which caches it.
             if "__doc__" in referrer and "__module__" in referrer:
-                owned.append(referrer)
+                owner = _top_level_class(referrer)
+                (owned if owner is None else holders).append(referrer if owner is None else owner)
             elif str(referrer.get("__name__")).partition(".")[0] not in _LEFT_ALONE:
                 holders.append(referrer)
         elif type(referrer).__dictoffset__ and not issubclass(type(referrer), type):
@@ -73,6 +75,13 @@ def _holders(swaps: list[Swap]) -> list[Any]:
                 holders.append(object.__getattribute__(referrer, "__dict__"))
     owners = gc.get_referrers(*owned) if owned else []
     return holders + [o for o in owners if issubclass(type(o), FunctionType | type)]
+
+
+def _top_level_class(namespace: dict[str, Any]) -> type | None:
+    """The class whose dict this is, if its module shows it. That saves a second sweep."""
+    members = getattr(sys.modules.get(str(namespace["__module__"])), "__dict__", {}).values()
+    classes = (member for member in list(members) if issubclass(type(member), type))
+    return next((cls for cls in classes if gc.get_referents(vars(cls))[0] is namespace), None)
 
 
 def _rebind(holders: Iterable[Any], swaps: list[Swap]) -> None:

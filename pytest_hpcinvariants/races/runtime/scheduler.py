@@ -110,7 +110,7 @@ class ControlledThread:
         return self.record.sources.nearest(sys._getframe(2)) or self.origin
 
     def log(self, action: str, detail: str = "") -> None:
-        if self.is_importing():
+        if _import_locks and self.is_importing():
             return
         origin = self.record.sources.nearest(sys._getframe(2))
         # A pool's own locking would only clutter the timeline.

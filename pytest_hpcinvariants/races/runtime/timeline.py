@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import linecache
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_hpcinvariants.races.runtime.origins import Origin
 from pytest_hpcinvariants.wording import plural
@@ -35,8 +35,8 @@ class TimelineRow(NamedTuple):
         return "  ".join(filter(None, [place, source, f"# {self.action}"]))
 
 
-def draw(rows: Sequence[TimelineRow]) -> str:
-    """A column for each thread or task: the last rows, and those around each marked one."""
+def draw(rows: Sequence[TimelineRow], order: Callable[[str], Any] | None = None) -> str:
+    """Show the last rows, and those around each marked one. `order` sorts the columns by name."""
     rows = _merged(rows)
     shown = set(range(max(0, len(rows) - _LAST_ROWS), len(rows)))
     marked = [index for index, row in enumerate(rows) if row.action.startswith(MARK)]
@@ -44,6 +44,8 @@ def draw(rows: Sequence[TimelineRow]) -> str:
         own_last = (i for i in reversed(range(mark)) if rows[i].who == rows[mark].who)
         shown.update([next(own_last, mark)], range(max(0, mark - 1), min(mark + 4, len(rows))))
     columns = list(dict.fromkeys(rows[index].who for index in sorted(shown)))
+    if order is not None:
+        columns.sort(key=order)
     width = max([_TABLE_WIDTH // max(len(columns), 3), *(len(name) + 2 for name in columns)])
     lines = ["".join(name.ljust(width) for name in columns).rstrip()]
     for previous, index in itertools.pairwise([-1, *sorted(shown)]):

@@ -331,3 +331,59 @@ def test_takes_too_long(deadline_race):
 def test_an_unmarked_run_imports_nothing_of_ours(run):
     source = "import sys\ndef test_it(): assert 'pytest_hpcinvariants.races' not in sys.modules"
     run(source).assert_outcomes(passed=1)
+
+
+def test_each_schedule_has_a_new_loop_under_pytest_asyncio(run):
+    source = f"""{RACE}
+loops = []
+
+@pytest.mark.asyncio
+@pytest.mark.deadline_race(schedules=5)
+async def test_it(deadline_race):
+    assert asyncio.get_running_loop() not in loops
+    loops.append(asyncio.get_running_loop())
+    await asyncio.to_thread(int)
+    await async_race(deadline_race, asyncio.Event())
+
+@pytest.mark.asyncio(loop_scope="module")
+@pytest.mark.deadline_race(schedules=5)
+async def test_on_a_wider_loop(deadline_race):
+    assert len(asyncio.all_tasks()) == 1
+    loops.append(asyncio.create_task(asyncio.Event().wait()))
+    await asyncio.to_thread(int)
+    await async_race(deadline_race, asyncio.Event())
+"""
+    run(source, "-p", "asyncio").assert_outcomes(passed=2)
+
+
+def test_other_markers_check_each_schedule_by_itself(run):
+    source = f"""{RACE}
+import numpy as np
+from pytest_hpcinvariants.phases import Structure
+
+pytestmark = pytest.mark.deadline_race(schedules=5)
+broken = pytest.mark.parametrize("broken", [False, True])
+
+@pytest.fixture
+def grid(): return np.zeros(2)
+
+@broken
+@pytest.mark.buffers(unchanged=["grid"])
+def test_buffers(grid, broken, deadline_race):
+    grid[0] = not race(deadline_race) and broken
+
+@broken
+@pytest.mark.bandwidth(limit="100 B/s")
+def test_bandwidth(bandwidth, broken, deadline_race):
+    bandwidth.record(1000 if not race(deadline_race) and broken else 100, 0, 1)
+
+@broken
+@pytest.mark.phases(Structure([{{"write": 1}}]))
+def test_phases(phases, broken, deadline_race):
+    with phases.invocation(write=2 if not race(deadline_race) and broken else 1):
+        pass
+"""
+    result = run(source)
+    result.assert_outcomes(passed=3, failed=3)
+    rules = ("buffer-changed", "bandwidth-ceiling", "phase-*")
+    result.stdout.fnmatch_lines([f"*[[]deadline-race] *[[]{rule}]*" for rule in rules])

@@ -118,7 +118,7 @@ def test_a_deadlock_says_who_waits_for_what(explore):
     assert outcome.rule == "deadlock"
     pytest.LineMatcher(outcome.message.splitlines()).fnmatch_lines(
         [
-            "  test waits for ab to end, at *test_judging.py:*: thread.join()",
+            "  test waits for ab to end, at *test_causes.py:*: thread.join()",
             "  ab waits for a lock held by ba, at *: with first, second:",
             "  ba waits for a lock held by ab, at *: with first, second:",
             "How it got there, with 0 deadlines injected and 1 preemption:",

@@ -1,0 +1,205 @@
+"""A race is told from a test that only relies on a wait not running out."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import queue
+import re
+import threading
+import time
+
+import pytest
+
+from pytest_hpcinvariants.races.search.tokens import ReplayToken
+
+
+@pytest.fixture
+def search(explore):
+    def search(test, own_waits="auto", **keywords):
+        run = (lambda: asyncio.run(test())) if asyncio.iscoroutinefunction(test) else test
+        return explore(run, own_waits=own_waits, **{"schedules": 60, **keywords})
+
+    return search
+
+
+def later(seconds, action, *args):
+    threading.Timer(seconds, action, args).start()
+
+
+class TestOwnWaits:
+    @pytest.fixture
+    def cancelling(self, subjects):
+        def make(repaired, also_a_deadline=False):
+            async def test():
+                if also_a_deadline:
+                    await subjects.acall(asyncio.sleep, 1)
+                handover = subjects.Handover(repaired)
+                taker = asyncio.create_task(handover.take())
+                asyncio.get_running_loop().call_later(1, handover.put, "item")
+                await asyncio.sleep(2)
+                taker.cancel()
+                await asyncio.sleep(2)
+                assert handover.items == ["item"] * taker.cancelled()
+
+            return test
+
+        return make
+
+    def test_a_race_that_needs_them_fails_a_test_with_no_other_deadline(self, search, cancelling):
+        found = search(cancelling(repaired=False))
+        assert (found.rule, found.failure.finding.severity) == ("deadline-race", "error")
+        assert re.search(
+            r"own waits to move.*\n(.*\n)?  \S+: await asyncio.sleep\(2\)", found.message
+        )
+        token = ReplayToken.parse(re.search(r"--hpc-replay=(\S+)", found.message)[1])
+        assert token.races_own_waits
+        assert search(cancelling(repaired=False), replay=token.plan).message == found.message
+        assert search(cancelling(repaired=True), schedules=200).message is None
+
+    @pytest.mark.parametrize(
+        ("own_waits", "severity"), [("auto", "warning"), ("race", "error"), ("guard", None)]
+    )
+    def test_beside_a_deadline_of_the_code(self, search, cancelling, own_waits, severity):
+        failure = search(cancelling(False, also_a_deadline=True), own_waits).failure
+        assert (failure and failure.finding.severity) == severity
+
+    @pytest.mark.parametrize("leaks", [True, False])
+    def test_a_timeout_that_the_test_handles(self, search, subjects, leaks):
+        async def test():
+            pool = subjects.Pool(leaks)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(pool.use(1), 5)
+            assert pool.free == 1
+
+        assert search(test).rule == ("deadline-race" if leaks else None)
+
+    def test_what_a_test_merely_relies_on_is_no_finding(self, search):
+        def safety_nets():
+            done, results = threading.Event(), queue.Queue()
+            worker = threading.Thread(target=lambda: (time.sleep(1), done.set(), results.put(1)))
+            worker.start()
+            assert done.wait(5)
+            assert results.get(timeout=5) == 1
+            worker.join(timeout=5)
+            assert not worker.is_alive()
+
+        def settles():
+            steps = []
+            later(1, steps.append, "first")
+            time.sleep(2)
+            steps.append("second")
+            assert steps == ["first", "second"]
+
+        async def shorter_sleep():
+            order = []
+
+            async def note(seconds):
+                await asyncio.sleep(seconds)
+                order.append(seconds)
+
+            await asyncio.gather(note(2), note(1))
+            assert order == [1, 2]
+
+        async def stops_a_worker():
+            ticks = []
+
+            async def tick():
+                while True:
+                    await asyncio.sleep(1)
+                    ticks.append(None)
+
+            worker = asyncio.create_task(tick())
+            await asyncio.sleep(2.5)
+            worker.cancel()
+            await asyncio.gather(worker, return_exceptions=True)
+            assert len(ticks) == 2
+
+        async def measures_time():
+            start = time.monotonic()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(asyncio.sleep(1), 60)
+            elapsed = time.monotonic() - start
+            assert elapsed < 2
+
+        for test in (safety_nets, settles, shorter_sleep, stops_a_worker, measures_time):
+            outcome = search(test, "race")
+            assert (test.__name__, outcome.message) == (test.__name__, None)
+            assert outcome.honest_timeouts > 0
+
+    def test_a_reordered_tie_is_named(self, search):
+        async def test():
+            order = []
+            for name in "ab":
+                asyncio.get_running_loop().call_later(1, order.append, name)
+            await asyncio.sleep(2)
+            assert order == ["a", "b"]
+
+        assert ", with tied timers reordered:" in search(test).message
+        assert search(test, unmarked=True).message is None
+
+
+class TestALibrarysOwnTimeout:
+    def waiting(self, subjects, error, leaks=False):
+        def test():
+            flag = threading.Event()
+            later(1, flag.set)
+            subjects.Pool(leaks).wait(flag, error)
+
+        return test
+
+    def test_what_the_waiting_call_raises_on_purpose_is_honest(self, search, subjects):
+        for error in (subjects.Exhausted, queue.Empty, RuntimeError("no answer in time")):
+            outcome = search(self.waiting(subjects, error), "guard")
+            assert outcome.message is None
+            assert outcome.honest_timeouts > 0
+
+    @pytest.mark.parametrize("error", [RuntimeError("corrupt"), AssertionError("timeout")])
+    def test_an_error_that_does_not_speak_of_time_is_not(self, search, subjects, error):
+        assert search(self.waiting(subjects, error)).rule == "deadline-race"
+
+    def test_nor_is_the_same_class_from_a_later_call(self, search, subjects):
+        def test():
+            flag, pool = threading.Event(), subjects.Pool(leaks=True)
+            later(1, flag.set)
+            for _ in range(2):
+                with contextlib.suppress(TimeoutError):
+                    pool.wait(flag)
+
+        assert "Exhausted: no unit is free" in search(test).message
+
+    def test_a_result_that_says_so_is_honest(self, search, subjects):
+        def test():
+            flag = threading.Event()
+            later(1, flag.set)
+            got_it = subjects.call(flag.wait, 30)
+            assert got_it
+
+        assert search(test).rule is None
+        assert search(test, allow=TimeoutError).rule == "deadline-race"
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+class TestACollectedTimeout:
+    def test_from_gather(self, search, subjects, leaks):
+        async def test():
+            pool = subjects.Pool(leaks)
+            results = await asyncio.gather(pool.use(1, timeout=5), return_exceptions=True)
+            assert pool.free == 1
+            errors = [result for result in results if isinstance(result, Exception)]
+            assert not errors
+
+        outcome = search(test)
+        assert "assert 0 == 1" in outcome.message if leaks else outcome.honest_timeouts > 0
+        assert leaks or outcome.rule is None
+
+    def test_from_a_thread_pool(self, search, subjects, leaks):
+        def test():
+            pool, flag = subjects.Pool(leaks), threading.Event()
+            with concurrent.futures.ThreadPoolExecutor(1) as executor:
+                future = executor.submit(pool.wait, flag)
+                flag.set()
+                error = future.exception()
+            assert pool.free == 1
+            assert error is None
+
+        assert search(test).rule == ("deadline-race" if leaks else None)
