@@ -152,7 +152,8 @@ def _replacement(method: Method) -> object:
 
 @functools.cache
 def _intercepted(method: Method) -> Callable[..., Any]:
-    real, count = method.real, len(method.fields)
+    real, defaults = method.real, _signature(method.real)[1]
+    required = sum(each is _REQUIRED for each in defaults)
 
     @functools.wraps(real)
     def intercepted(*args: Any, **kwargs: Any) -> Any:
@@ -160,7 +161,9 @@ def _intercepted(method: Method) -> Callable[..., Any]:
         handlers, frame = _handlers[method], sys._getframe().f_back
         if not handlers or not frame or _is_ours(frame.f_code.co_filename) or _thread.is_unobserved:
             return real(*args, **kwargs)
-        bound = _bind(real, args, kwargs) if kwargs or len(args) != count else args
+        if not kwargs and required <= len(args) <= len(defaults):
+            return handlers[0](_event(method, args + defaults[len(args) :], frame, handlers))
+        bound = _bind(real, args, kwargs)
         if bound is None:
             return real(*args, **kwargs)  # for mpi4py's own TypeError
         return handlers[0](_event(method, bound, frame, handlers))

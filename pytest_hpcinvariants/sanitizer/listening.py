@@ -38,7 +38,8 @@ _SELF_TEST = compile(
     "MPI.COMM_SELF.Isend(b'', MPI.PROC_NULL).Wait(); MPI.Request.Waitall([])", "<self-test>", "exec"
 )
 _SELF_TEST_CALLS = 3
-_MAIN_THREAD = threading.main_thread()
+_MAIN_THREAD = threading.main_thread().ident
+_caller = functools.partial(tuple.__new__, Caller)  # quicker than Caller(...)
 
 _running: tuple[Session, calls.Subscription | None] | None = None
 
@@ -100,13 +101,15 @@ def _handle(handler: Callable[[Session, Caller, Any], Any], event: calls.Call) -
     if _running is None:  # another thread has just ended the test
         return event.proceed()
     session = _running[0]
-    call = Caller(session.channel.rank, event.method.name, event.path, event.line, event.compiled)
+    call = _caller(
+        (session.channel.rank, event.method.name, event.path, event.line, event.compiled)
+    )
     with session.waiting.lock:
-        _before(session, event)
+        _before(session, event.method)
         try:
             return handler(session, call, event)
         finally:
-            if session.in_flight.operations:
+            if session.in_flight.incoming:
                 session.tracker.look()
             if not session.progress.is_over:
                 if session.stores.segments:
@@ -115,14 +118,16 @@ def _handle(handler: Callable[[Session, Caller, Any], Any], event: calls.Call) -
                     session.findings.raise_errors()
 
 
-def _before(session: Session, event: calls.Call) -> None:
+def _before(session: Session, method: calls.Method) -> None:
     session.progress.calls_made += 1
-    if threading.get_ident() != _MAIN_THREAD.ident:
+    if threading.get_ident() != _MAIN_THREAD:
         session.waiting.threads.note_caller()
-    if event.method.event not in _POLLS:
+    if method.event not in _POLLS and session.matcher.posted:
         session.matcher.show_posted()
-    if not _is_poll(event.method):
-        session.polling.end()
+    if not _is_poll(method):
+        session.progress.steps += 1
+        if session.polling.streaks:
+            session.polling.end()
     if session.in_flight.operations:
         session.tracker.look()
     if session.stores.segments and not session.progress.is_over:

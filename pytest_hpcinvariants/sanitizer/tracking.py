@@ -87,7 +87,7 @@ class Tracker:
     ) -> None:
         """MPI is done with the operation's buffers. Its request may yet have to be freed."""
         receive, operation.receive = operation.receive, None
-        operation.comm, operation.is_held = None, False
+        operation.comm, operation.fixed_need, operation.is_held = None, None, False
         is_void = status is None or (operation.was_cancelled and status.Is_cancelled())
         nbytes = None if receive is None else 0 if is_void else status.Get_count()  # type: ignore[union-attr]
         if operation.outgoing or operation.incoming:

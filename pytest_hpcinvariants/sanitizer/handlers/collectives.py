@@ -63,7 +63,7 @@ def _divert_result(
         return {}
     is_own = region.base <= region.low and region.high <= region.base + region.view.nbytes
     is_simple = isinstance(region.array, np.ndarray) and region.view.nbytes <= MAX_COPY_BYTES
-    if event.compiled or not (is_own and is_simple) or None in described.part.sources:
+    if not (is_own and is_simple) or None in described.part.sources:
         _poison(operation, described)
         return {}
     array = region.array.copy(order="K")
@@ -92,7 +92,7 @@ def _start_persistent(
     operation, entered = Operation(call, described.regions), session.comparisons.entered
     entered[key] += 1
     operation.is_collective = True
-    operation.start_need = Need("start", call, comm.name, (key, None, entered[key]), comm.members)
+    operation.fixed_need = Need("start", call, comm.name, (key, None, entered[key]), comm.members)
     operation.begun = session.tracker.note_reads(call, described.regions)
     operation.token = ("collective", key, entered[key])
     session.history.release(operation.token)

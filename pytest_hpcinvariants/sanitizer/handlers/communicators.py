@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from mpi4py import MPI
@@ -11,6 +12,7 @@ from mpi4py import MPI
 from pytest_hpcinvariants import calls
 from pytest_hpcinvariants.findings import is_ignored
 from pytest_hpcinvariants.sanitizer.handlers.blocking import compare, make_together, rendezvous
+from pytest_hpcinvariants.sanitizer.rules.arguments import invalid
 from pytest_hpcinvariants.sanitizer.session import Session
 from pytest_hpcinvariants.sanitizer.state.communicators import (
     UNKNOWN_ORIGIN,
@@ -26,6 +28,7 @@ from pytest_hpcinvariants.sanitizer.state.records import Caller, Part
 
 def make(session: Session, call: Caller, event: calls.NewCommCall) -> Any:
     parent, family = communicator(event.comm), event.method.family
+    _check_arguments(session, call, event)
     if parent is not None and event.method.form == "nonblocking":
         return _start_dup(session, call, event, parent)
     if parent is None or family == "Create_group":  # not collective over one communicator
@@ -50,6 +53,20 @@ def free(session: Session, call: Caller, event: Any) -> None:
     session.proceed(event)
     if known is not None:
         known.mark_freed()  # MPI may put off its own callback
+
+
+def _check_arguments(session: Session, call: Caller, event: Any) -> None:
+    if call.method == "Split" and _is_below(0, event.color) and event.color != MPI.UNDEFINED:
+        session.findings.add(invalid(call, "color", event.color, "0 or more, or MPI.UNDEFINED"))
+    is_grid = call.method == "Create_cart" and isinstance(event.dims, Collection)
+    if is_grid and any(_is_below(1, length) for length in event.dims):
+        allowed = "lengths of 1 or more, which MPI.Compute_dims can choose"
+        session.findings.add(invalid(call, "dims", event.dims, allowed))
+    session.findings.raise_errors()
+
+
+def _is_below(least: int, value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) < least
 
 
 def _part(call: Caller, event: Any, parent: Communicator) -> Part:

@@ -93,7 +93,8 @@ class _Completion:
             else:
                 session.polling.found_nothing(self._call, tuple(self.known), self._needs)
             return self._result
-        session.polling.end()
+        if not is_wait:
+            session.polling.end()
         if self._which == "all" and not all(map(_is_plain, self._requests, self._operations)):
             results = self._wait_one_by_one(status)
             self._result = (True, results) if method.is_pickled else True

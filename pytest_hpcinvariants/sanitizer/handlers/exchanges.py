@@ -70,7 +70,7 @@ def _start(
     """MPI libraries disagree on the status of `Isendrecv`, so its receive is not followed."""
     if wanted is not None:
         session.matcher.lose_track(wanted.envelope)
-        session.findings.stand_down("deadlock", "the receive of Isendrecv is not followed")
+        session.findings.stand_down("type-mismatch", "the receive of Isendrecv is not followed")
     if message is None:
         operation = Operation(call, used)
         session.tracker.start(operation, event.proceed)
@@ -78,6 +78,10 @@ def _start(
         message.regions = used
         operation = message.launch(session, call, event.proceed, is_blocking=False)
     operation.comm, operation.token = None, EVERYTHING
+    # We cannot tell which half it waits for, so that must make no difference.
+    is_small = sum(region.nbytes for region in used) <= sends.MAX_HELD_BYTES
+    if wanted and is_small and (message is None or event.dest == event.source):
+        (operation.fixed_need,) = wanted.needs(call)
     return operation.request
 
 

@@ -16,7 +16,7 @@ from pytest_hpcinvariants.sanitizer.handlers.one_sided import finish
 from pytest_hpcinvariants.sanitizer.rules import files as rules
 from pytest_hpcinvariants.sanitizer.session import Session
 from pytest_hpcinvariants.sanitizer.state import arguments, communicators
-from pytest_hpcinvariants.sanitizer.state.datatypes import type_map
+from pytest_hpcinvariants.sanitizer.state.datatypes import exact_type_map, type_map
 from pytest_hpcinvariants.sanitizer.state.files import FileView, OpenFile, followed, open_file
 from pytest_hpcinvariants.sanitizer.state.history import Access, Place, now
 from pytest_hpcinvariants.sanitizer.state.operations import Operation
@@ -203,7 +203,7 @@ def _view(event: Any) -> FileView | None:
     if event.datarep != "native" or event.disp < 0:
         return None
     filetype = event.etype if event.filetype is None else event.filetype
-    return FileView(operator.index(event.disp), type_map(event.etype), type_map(filetype))
+    return FileView(operator.index(event.disp), type_map(event.etype), exact_type_map(filetype))
 
 
 HANDLERS: dict[Any, Any] = {

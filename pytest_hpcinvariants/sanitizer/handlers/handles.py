@@ -7,6 +7,7 @@ from typing import Any
 from mpi4py import MPI
 
 from pytest_hpcinvariants import calls
+from pytest_hpcinvariants.sanitizer.handlers.parts import own_op_names
 from pytest_hpcinvariants.sanitizer.session import Session
 from pytest_hpcinvariants.sanitizer.state.records import Caller
 
@@ -27,6 +28,8 @@ def make(session: Session, call: Caller, event: calls.Call) -> Any:
     base = session.handles.find(event.args[0]) if event.method.fields[0] != "cls" else None
     if base and type(base.thing) is type(made) and base.call[2:] == call[2:]:
         session.handles.remove(base.thing)
+    if isinstance(made, MPI.Op) and (name := getattr(event.args[1], "__name__", None)):
+        own_op_names[made.handle] = f"your own {name}, with commute={made.is_commutative}"
     if made and made != MPI.GROUP_EMPTY:
         session.handles.add(made, call, session.progress.fixture)
     return made
@@ -34,6 +37,8 @@ def make(session: Session, call: Caller, event: calls.Call) -> Any:
 
 def free(session: Session, call: Caller, event: calls.Call) -> None:
     session.handles.remove(event.args[0])
+    if isinstance(event.args[0], MPI.Op):
+        own_op_names.pop(event.args[0].handle, None)
     event.proceed()
 
 

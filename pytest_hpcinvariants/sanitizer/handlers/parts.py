@@ -39,8 +39,18 @@ _READERS: dict[str, tuple[Reader, Reader]] = {
     "Reduce_scatter": (_ONE, _ONE),
 }
 _FROM_ROOT = ("Bcast", "Scatter", "Scatterv")
+_ALL_OR_NONE_IN_PLACE = (
+    "Allreduce",
+    "Allgather",
+    "Allgatherv",
+    "Alltoall",
+    "Alltoallv",
+    "Alltoallw",
+)
 _OPS = "SUM PROD MAX MIN MAXLOC MINLOC LAND LOR LXOR BAND BOR BXOR REPLACE NO_OP"
 _OP_NAMES = {getattr(MPI, name).handle: f"MPI.{name}" for name in _OPS.split()}
+#: By handle: the operators that were made in our sight, and not yet freed.
+own_op_names: dict[int, str] = {}
 # The pickle methods take any function. These do what one of MPI's operations does.
 _FUNCTION_NAMES = {
     id(function): f"MPI.{name}"
@@ -77,6 +87,8 @@ def describe(event: calls.CollectiveCall, comm: Communicator) -> Described:
         settings += (("op", op_name(event.op)),)
     # In a scatter, None is just what a rank that is not the root gives.
     in_place = (event.sendbuf is None or event.sendbuf is MPI.IN_PLACE) and family not in _FROM_ROOT
+    if family in _ALL_OR_NONE_IN_PLACE and not method.is_pickled:
+        settings += (("sendbuf", "MPI.IN_PLACE" if in_place else "an array"),)
     send = result = sent = received = None
     read_send, read_receive = _READERS.get(family, (_ONE, _ONE))
     if in_place and family == "Reduce_scatter_block":
@@ -101,7 +113,7 @@ def describe(event: calls.CollectiveCall, comm: Communicator) -> Described:
 def op_name(op: object) -> str | None:
     """None for a Python function, which may do what any operation does."""
     if isinstance(op, MPI.Op):
-        return _OP_NAMES.get(op.handle, "a function of your own")
+        return _OP_NAMES.get(op.handle) or own_op_names.get(op.handle, "a function of your own")
     return _FUNCTION_NAMES.get(id(op))
 
 

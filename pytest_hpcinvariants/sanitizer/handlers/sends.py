@@ -18,7 +18,7 @@ from pytest_hpcinvariants.sanitizer.state.records import PICKLE, Caller, Envelop
 from pytest_hpcinvariants.sanitizer.state.regions import MAX_COUNT
 
 # No MPI that we know of buffers more than this, so longer sends need no holding.
-_MAX_HELD_BYTES = 64 << 10
+MAX_HELD_BYTES = 64 << 10
 _NONBLOCKING = {
     family: calls.method(MPI.Comm, f"I{family.lower()}").real
     for family in ("Send", "Ssend", "Bsend", "Rsend")
@@ -62,7 +62,7 @@ class OutgoingMessage:
 
     def hold(self, session: Session) -> bool:
         """Whether to send it synchronously. If so, it is detached."""
-        is_small = self.signature is not None and self.signature.nbytes <= _MAX_HELD_BYTES
+        is_small = self.signature is not None and self.signature.nbytes <= MAX_HELD_BYTES
         may_hold = self.family == "Send" and is_small and session.waiting.holds_sends()
         return may_hold and (self._copy is not None or self.detach())
 
@@ -99,8 +99,8 @@ class OutgoingMessage:
     def start_persistent(self, session: Session, call: Caller, request: MPI.Prequest) -> None:
         """A held send cannot be persistent, so ours takes the request's place for a while."""
         self._copy = None
-        # Compiled code keeps copies of handles, and a derived datatype may have been freed.
-        is_simple = call.compiled is None and self.region and self.region.types.is_predefined
+        # A derived datatype may have been freed since the request was made.
+        is_simple = self.region and self.region.types.is_predefined
         if not (is_simple and self.hold(session)):
             self.launch(session, call, lambda: request.Start() or request, is_blocking=False)  # type: ignore[func-returns-value]
             return

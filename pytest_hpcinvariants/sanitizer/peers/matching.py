@@ -50,7 +50,7 @@ class Matcher:
         self._channel, self._findings = channel, findings
         self._serials = itertools.count()
         self._streams: dict[Envelope, _MessageStream] = collections.defaultdict(_MessageStream)
-        self._posted: dict[Envelope, collections.OrderedDict[int, None]] = {}
+        self.posted: dict[Envelope, collections.OrderedDict[int, None]] = {}
         self._held_up: set[Envelope] = set()
         self._unfollowed: set[Envelope] = set()
         self._announced: list[int] = []
@@ -96,11 +96,13 @@ class Matcher:
 
     def post(self, receive: Receive) -> None:
         receive.serial, receive.announced = next(self._serials), self._announced
-        self._posted.setdefault(receive.envelope, collections.OrderedDict())[receive.serial] = None
+        if receive.envelope not in self.posted:
+            self.posted[receive.envelope] = collections.OrderedDict()
+        self.posted[receive.envelope][receive.serial] = None
 
     def show_posted(self) -> None:
         """This rank does something from which others could learn that its receives are posted."""
-        if self._posted:
+        if self.posted:
             self._announced.append(history.now())
             self._announced = []
 
@@ -118,11 +120,11 @@ class Matcher:
             self._pair(envelope)
 
     def withdraw(self, receive: Receive, may_have_matched: bool = False) -> None:
-        pattern, posted = receive.envelope, self._posted[receive.envelope]
+        pattern, posted = receive.envelope, self.posted[receive.envelope]
         was_first = None in pattern and next(iter(posted)) == receive.serial
         del posted[receive.serial]
         if not posted:
-            del self._posted[pattern]
+            del self.posted[pattern]
         if may_have_matched:
             self.lose_track(pattern)
         if was_first:
@@ -205,8 +207,8 @@ class Matcher:
 
     def _is_next(self, envelope: Envelope, serial: int) -> bool:
         """False while an earlier receive, not yet complete, may have taken a message."""
-        for pattern in patterns_for(envelope) if self._posted else ():
-            if pattern in self._posted and next(iter(self._posted[pattern])) < serial:
+        for pattern in patterns_for(envelope) if self.posted else ():
+            if pattern in self.posted and next(iter(self.posted[pattern])) < serial:
                 return False
         return True
 

@@ -85,6 +85,8 @@ def overlap(call: Caller, region: Region, earlier: Caller, pending: Region) -> F
 def changed_in_flight(start: Caller, end: Caller, region: Region, position: int) -> Finding:
     index = region.index_of(position) if position >= 0 else None
     where = f", first at index {list(index)}" if index else ""
+    if index and start.compiled:  # all that we get of its buffer is bytes
+        where = f", first at byte {index[0]}"
     role = "receive" if region.writes else "send"
     return finding(
         "buffer-in-flight",

@@ -35,7 +35,7 @@ def access(call: Caller, epochs: Epochs, target: int, member: int, writes: bool)
     return finding(
         RULE,
         f"rank {call.rank} accesses the window of rank {member} outside an epoch for that",
-        [(call, "was not made"), *others],
+        [(call, "gives a request" if is_in_epoch else "was not made"), *others],
         advice,
         "warning" if is_in_epoch else "error",
         other_ranks=[member],

@@ -41,14 +41,14 @@ _WORDS: dict[str, tuple[str, str, str, str, Severity]] = {
         "handle-leak",
         "file handle",
         "the test left {} that it never closed",
-        "Call Close() on every rank: mpi4py does not, and what was written may be lost without it.",
+        "Call Close() on every rank. What was written may be lost without it.",
         "error",
     ),
     "handle": (
         "handle-leak",
         "MPI object",
         "the test made {} that it never freed",
-        "Call Free(): mpi4py does not, and MPI has only so many.",
+        "Call Free(): nothing else does, and MPI has only so many.",
         "warning",
     ),
 }

@@ -32,6 +32,10 @@ def ends_differ(call: Caller, kind: str, origin: Signature, target: Signature) -
             "type-mismatch", headline, sides, "MPI converts nothing. Use one type for both."
         )
     sent, room = (target, origin) if kind == "read" else (origin, target)
+    if sent.nbytes < room.nbytes and kind != "read":
+        headline = f"rank {call.rank} names more of the target than it has data for"
+        advice = "Libraries differ in what they then do with the rest. Use one count for both."
+        return finding("buffer-bounds", headline, sides, advice, "warning")
     if sent.nbytes <= room.nbytes:
         return None
     headline = f"rank {call.rank} would move more data than the other end has room for"

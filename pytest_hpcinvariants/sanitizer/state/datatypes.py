@@ -74,6 +74,23 @@ def type_map(datatype: MPI.Datatype | str) -> TypeMap:
     return known
 
 
+def exact_type_map(datatype: MPI.Datatype) -> TypeMap:
+    """For a committed type whose bytes come in rising order, as a file's must.
+
+    Where it cannot be decoded, as for a `darray`, MPI shows its bytes by unpacking ones into it.
+    """
+    types = type_map(datatype)
+    extent = datatype.extent
+    if types.footprint.exact or not 0 <= datatype.true_lb < datatype.true_ub <= extent <= 1 << 24:
+        return types
+    marks = np.zeros(extent, np.uint8)
+    datatype.Unpack(b"\1" * types.size, 0, marks, MPI.COMM_SELF)
+    edges = np.flatnonzero(np.diff(marks != 0, prepend=False, append=False))
+    types = TypeMap(datatype)
+    types.footprint = Footprint.of_pieces(edges[::2], edges[1::2] - edges[::2])
+    return types
+
+
 def element_name(dtype: np.dtype[Any]) -> str | None:
     """Equal for types that are the same in memory, such as `MPI.LONG` and `MPI.INT64_T`."""
     if dtype.kind not in "biufc":

@@ -22,7 +22,7 @@ class InFlight:
         self.operations: dict[Operation, None] = {}
         self._by_object: dict[int, Operation] = {}
         self._by_handle: dict[int, dict[Operation, None]] = {}
-        self._incoming: dict[Operation, Incoming] = {}
+        self.incoming: dict[Operation, Incoming] = {}
         self._readers, self._writers = ByAddress(), ByAddress()
         self._next_search = _FIRST_SEARCH
 
@@ -36,12 +36,12 @@ class InFlight:
             (self._writers if region.writes else self._readers).add((region, operation))
         incoming = operation.incoming
         if isinstance(incoming, Incoming) and incoming.region.nbytes <= _MAX_LOOKED_AT_BYTES:
-            self._incoming[operation] = incoming
+            self.incoming[operation] = incoming
 
     def release_buffers(self, operation: Operation) -> None:
         for region in operation.regions:
             (self._writers if region.writes else self._readers).remove((region, operation))
-        self._incoming.pop(operation, None)
+        self.incoming.pop(operation, None)
         operation.regions, operation.outgoing, operation.incoming = (), (), None
 
     def remove(self, operation: Operation) -> None:
@@ -76,8 +76,8 @@ class InFlight:
         """Look at pending receive buffers while that is cheap. Gives some unseen completions."""
         if len(self.operations) > self._next_search:
             return self.unseen_completions()
-        if len(self._incoming) <= _MAX_LOOKED_AT:
-            for operation, incoming in self._incoming.items():
+        if len(self.incoming) <= _MAX_LOOKED_AT:
+            for operation, incoming in self.incoming.items():
                 if operation.completed_unseen():
                     return self.unseen_completions()
                 incoming.look()

@@ -71,8 +71,8 @@ class Operation:
     is_of_a_file = False
     receive: Receive | None = None
     comparison: Comparison | None = None
-    #: Of a persistent collective.
-    start_need: Need | None = None
+    #: What a persistent collective or an `Isendrecv` needs for as long as it is not complete.
+    fixed_need: Need | None = None
     outgoing: Sequence[Outgoing] = ()
     incoming: Incoming | Diverted | None = None
     #: The token of the history that its completion acquires.
@@ -103,11 +103,13 @@ class Operation:
         """What another rank must do first. None if nothing that we know of."""
         if self.comparison is not None:
             return self.comparison.need()
-        if self.comm is None or self.was_cancelled:
-            return self.start_need
+        if (self.comm is None and self.fixed_need is None) or self.was_cancelled:
+            return None
         # MPICH's Get_status completes a persistent request, whose wait then gets no status.
         if (self.displaced or not isinstance(self.request, MPI.Prequest)) and self.is_ready():
             return None
+        if self.comm is None:
+            return self.fixed_need
         name, peers = self.comm.name, self.comm.peers
         if self.receive is not None:
             return Need("receive", self.call, name, self.receive.envelope, peers)

@@ -29,7 +29,7 @@ class Caller(NamedTuple):
 
     @property
     def location(self) -> str:
-        return format_location(self.file, self.line) if self.file else "compiled code"
+        return format_location(self.file, self.line) if self.file else "a line of compiled code"
 
 
 class Signature(NamedTuple):

@@ -129,3 +129,28 @@ def test_bytes_beside_numbers_in_a_collective(comm):
     comm.Ibcast([data, MPI.BYTE] if comm.rank else data).Wait()
     comm.Bcast([data, MPI.BYTE] if comm.rank else data)
     assert not data.any()
+
+
+@finds("invalid-argument")
+@pytest.mark.parametrize("method", ["Split", "Create_cart"])
+def test_a_negative_argument(comm, bug, method):
+    value = -3 if bug else 3
+    getattr(comm, method)(value if method == "Split" else [value]).Free()
+
+
+@finds("collective-mismatch", "sendbuf=MPI.IN_PLACE")
+def test_only_one_rank_works_in_place(comm, bug):
+    comm.Allreduce(np.ones(1) if bug and comm.rank else MPI.IN_PLACE, np.ones(1))
+
+
+@finds("collective-mismatch", "your own first", "your own second")
+def test_operators_of_ones_own(comm, bug):
+    def first(ours, theirs, datatype):
+        pass
+
+    def second(ours, theirs, datatype):
+        theirs[:] = ours
+
+    op = MPI.Op.Create(second if bug and comm.rank else first)
+    comm.Allreduce(MPI.IN_PLACE, np.ones(1), op)
+    op.Free()

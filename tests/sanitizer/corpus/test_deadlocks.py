@@ -139,3 +139,9 @@ def test_a_slow_rank(comm):
     else:
         assert comm.recv(source=0) == "late"
     comm.Barrier()
+
+
+@finds("deadlock", "Isendrecv waits for rank")
+def test_a_nonblocking_exchange_with_the_wrong_tag(comm, bug):
+    other = 1 - comm.rank
+    comm.Isendrecv(np.ones(1), other, 0, np.empty(1), other, int(bug)).Wait()

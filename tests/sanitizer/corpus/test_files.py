@@ -118,3 +118,12 @@ def test_never_closed(comm, path, bug):
     file = MPI.File.Open(comm, path, MPI.MODE_CREATE | MPI.MODE_WRONLY)
     if not bug:
         file.Close()
+
+
+@finds("file-conflict")
+def test_distributed_arrays(comm, file, bug):
+    rank = 0 if bug else comm.rank
+    cyclic = MPI.DOUBLE.Create_darray(2, rank, [8], [MPI.DISTRIBUTE_CYCLIC], [1], [2]).Commit()
+    file.Set_view(0, MPI.DOUBLE, cyclic)
+    cyclic.Free()
+    file.Write_all(np.ones(4))

@@ -401,3 +401,11 @@ def test_locks_in_opposite_orders(comm, win, bug):
         comm.Barrier()
         with locked(win, 1 - comm.rank):
             pass
+
+
+@finds("rma-epoch", "only between Lock and Unlock")
+def test_a_request_in_a_fence_epoch(comm, win, bug):
+    win.Fence() if bug else win.Lock_all()
+    with contextlib.suppress(MPI.Exception):
+        win.Rput(np.ones(1), 1 - comm.rank).Wait()
+    win.Fence() if bug else win.Unlock_all()
