@@ -20,6 +20,8 @@ BUILT_IN_RULES = frozenset(
         *("deadline-race", "deadlock", "nondeterministic", "uncontrolled"),
         *("buffer-in-flight", "buffer-overlap", "buffer-bounds", "type-mismatch"),
         *("order-mismatch", "collective-mismatch", "request-leak", "rma-conflict", "handle-leak"),
+        *("rma-epoch", "file-conflict", "ready-send", "request-misuse"),
+        *("mpi-error", "missing-finalize"),
     }
 )
 
