@@ -1,6 +1,8 @@
-"""Imports only go down: plugins, then the families, then the modules at the bottom."""
+"""Imports only go down, and form no cycle. See docs/architecture.md for the floors."""
 
 import ast
+import collections
+import graphlib
 import importlib
 from pathlib import Path
 
@@ -9,14 +11,14 @@ import pytest
 import pytest_hpcinvariants
 
 PACKAGE = Path(pytest_hpcinvariants.__file__).parent
-BOTTOM = {"findings", "units", "frames", "wording", "dates", "text", "interpose", "native_build"}
+GROUND = {"findings", "units", "frames", "wording", "dates", "text", "interpose", "native_build"}
 FAMILIES = {"mpi", "sanitizer", "buffers", "bandwidth", "phases", "races"}
 MAY_IMPORT = {
-    **dict.fromkeys(BOTTOM, BOTTOM),
-    "calls": BOTTOM | {"calls"},
-    **{name: BOTTOM | {"calls", name} for name in FAMILIES},
-    "sanitizer": BOTTOM | {"calls", "sanitizer", "buffers"},
-    "plugins": BOTTOM | FAMILIES | {"calls", "plugins", "hookspecs", "pytest"},
+    **dict.fromkeys(GROUND, GROUND),
+    "calls": GROUND | {"calls"},
+    **{name: GROUND | {"calls", name} for name in FAMILIES},
+    "sanitizer": GROUND | {"calls", "sanitizer", "buffers"},
+    "plugins": GROUND | FAMILIES | {"calls", "plugins", "plugin", "hookspecs", "pytest"},
     "hookspecs": {"findings", "pytest"},
     "__init__": {"findings"},
     "plugin": set(),
@@ -30,37 +32,90 @@ PUBLIC = {
     ".phases": "Invocation MLPERF_CHECKPOINTING Structure check_mlperf",
     ".races": "InjectedDeadline",
 }
+TREES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def imported_parts(source):
-    for node in ast.walk(ast.parse(source)):
+def imported_names(tree):
+    """Also those inside functions and under TYPE_CHECKING."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, "a relative import would escape this check"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for top, *rest in (name.split(".") for name in names):
-            if top == "pytest_hpcinvariants":
-                yield rest[0]
-            elif top in ("pytest", "_pytest"):
-                yield "pytest"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def imported_modules(tree):
+    """Ours by their names within the package, and pytest."""
+    for top, _, name in (each.partition(".") for each in imported_names(tree)):
+        if top == "pytest_hpcinvariants":
+            yield name if name in TREES else name.rpartition(".")[0] or "__init__"
+        elif top in ("pytest", "_pytest"):
+            yield "pytest"
 
 
 def test_the_check_sees_every_spelling():
-    source = "import _pytest.runner\ndef f():\n  from pytest_hpcinvariants import mpi, races"
-    assert set(imported_parts(source)) == {"pytest", "mpi", "races"}
+    source = """
+import _pytest.runner
+def f():
+    from pytest_hpcinvariants import mpi, races
+    from pytest_hpcinvariants.mpi.channel import Message
+"""
+    assert set(imported_modules(ast.parse(source))) == {"pytest", "mpi", "races", "mpi.channel"}
 
 
 def test_imports_only_go_down():
-    upward = {}
-    for path in PACKAGE.rglob("*.py"):
-        name = path.relative_to(PACKAGE)
-        allowed = MAY_IMPORT[name.parts[0].removesuffix(".py")]
-        if name == Path("mpi/rank_main.py"):  # a script whose job is to start pytest
-            allowed = {"pytest"}
-        if forbidden := set(imported_parts(path.read_text())) - allowed:
-            upward[str(name)] = forbidden
-    assert upward == {}
+    upward = {
+        (module, imported)
+        for module, tree in TREES.items()
+        for imported in imported_modules(tree)
+        if imported.partition(".")[0] not in MAY_IMPORT[module.partition(".")[0]]
+    }
+    assert upward == set()
+
+
+def test_imports_form_no_cycle():
+    graph = {module: set(imported_modules(tree)) for module, tree in TREES.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(TREES)
+
+
+def test_the_controller_and_the_ranks_know_each_other_only_by_the_protocol():
+    sides = ("plugins.mpi.controller", "plugins.mpi.rank")
+    crossing = {
+        (module, imported)
+        for own, other in (sides, sides[::-1])
+        for module, tree in TREES.items()
+        for imported in imported_modules(tree)
+        if module.startswith(own) and imported.startswith(other)
+    }
+    assert crossing == set()
+
+
+def test_one_module_imports_pytests_private_names():
+    users = {
+        module
+        for module, tree in TREES.items()
+        if any(name.startswith("_pytest") for name in imported_names(tree))
+    }
+    assert users == {"plugins.pytest_private"}
+
+
+def test_no_two_classes_share_a_name():
+    homes = collections.defaultdict(list)
+    for module, tree in TREES.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                homes[node.name].append(module)
+    assert {name: modules for name, modules in homes.items() if modules[1:]} == {}
+
+
+def test_each_module_says_what_it_is_for():
+    assert [module for module, tree in TREES.items() if not ast.get_docstring(tree)] == []
 
 
 @pytest.mark.parametrize("module", PUBLIC)
