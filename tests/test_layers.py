@@ -17,7 +17,7 @@ MAY_IMPORT = {
     **dict.fromkeys(GROUND, GROUND),
     "calls": GROUND | {"calls"},
     **{name: GROUND | {"calls", name} for name in FAMILIES},
-    "sanitizer": GROUND | {"calls", "sanitizer", "buffers"},
+    "sanitizer": GROUND | {"calls", "sanitizer", "buffers", "mpi"},
     "plugins": GROUND | FAMILIES | {"calls", "plugins", "plugin", "hookspecs", "pytest"},
     "hookspecs": {"findings", "pytest"},
     "__init__": {"findings"},

@@ -12,10 +12,12 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from pytest_hpcinvariants.mpi import channel
 from pytest_hpcinvariants.mpi.launch.errors import NotEnoughResources
+from pytest_hpcinvariants.mpi.launch.parent_death import adopt_orphans
 from pytest_hpcinvariants.mpi.launch.placement import placement
 from pytest_hpcinvariants.mpi.supervisor import messages, starting
 from pytest_hpcinvariants.mpi.supervisor.base import POLL_SECONDS, Supervisor, join
@@ -31,6 +33,7 @@ def supervise(stub: int, addresses: Sequence[str], rank_main: Callable[[], None]
     With `rank_main` the rank is a fork that calls it, and only that fork returns from here.
     """
     os.setpgid(0, 0)
+    adopt_orphans()
     control, for_rank, order = _join(addresses)
     try:
         files = RankFiles.create()
@@ -128,9 +131,9 @@ class _ParentSupervisor(Supervisor):
             os.write(self._stub, b"%d " % number)
 
     def _has_exited(self) -> bool:
-        if self._code is None:
-            pid, status = os.waitpid(self.pid, os.WNOHANG)
-            self._code = os.waitstatus_to_exitcode(status) if pid else None
+        while self._code is None and (child := os.waitpid(-1, os.WNOHANG))[0]:
+            if child[0] == self.pid:  # the others are orphans that we have adopted
+                self._code = os.waitstatus_to_exitcode(child[1])
         return self._code is not None
 
     def _reap(self) -> int:
@@ -143,4 +146,14 @@ class _ParentSupervisor(Supervisor):
         if self._code is None:
             os.kill(self.pid, signal.SIGKILL)  # it may have left its group
             self._code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        if self._code != 0:  # it had no chance to end the servers that left its group
+            _kill_orphans()
         return self._code
+
+
+def _kill_orphans() -> None:
+    with contextlib.suppress(OSError):
+        while children := Path(f"/proc/self/task/{os.getpid()}/children").read_text().split():
+            for pid in map(int, children):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)

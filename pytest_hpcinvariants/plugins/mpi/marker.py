@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import pytest
@@ -25,6 +26,7 @@ HELP = (
 _KEYWORDS = ["n", "timeout", "isolate", "env", "gpus", "sanitize"]
 _PARAMETER = "mpi_ranks"
 _COPY_OF_TEST_CASE = re.compile(r"\[n=\d+\]$")
+_WRITTEN_MARKER = re.compile(rb"mark\.(mpi|parallel)\b(\(\s*(?:n=|nprocs=|min_size=)?(\d*))?")
 _SPEC = pytest.StashKey["Spec"]()
 
 
@@ -51,6 +53,20 @@ def is_marked(item: pytest.Item) -> bool:
     is_test = isinstance(item, pytest.Function | pytest.DoctestItem)
     starts_ranks_itself = "mpiexec" in getattr(item, "fixturenames", ())
     return settings.read(item.config).all_on_ranks and is_test and not starts_ranks_itself
+
+
+def counts_written_in(config: pytest.Config, path: Path) -> set[int]:
+    """The rank counts that a file's text asks for, for a file whose tests we cannot see.
+
+    It only decides which ranks are asked about the file. Empty if it has no marker.
+    """
+    defaults = settings.read(config)
+    source = path.read_bytes() if path.is_file() else b""
+    counts = {defaults.ranks} if defaults.all_on_ranks else set()
+    for name, call, count in _WRITTEN_MARKER.findall(source):
+        if name.decode() in compat.marker_names(config) and (call or defaults.bare_marker):
+            counts.add(int(count or defaults.ranks))
+    return counts
 
 
 def is_bare(item: pytest.Item) -> bool:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pytest
 from _pytest.config import default_plugins
+from _pytest.junitxml import xml_key
 
 
 def end_scopes_one_by_one(
@@ -44,10 +46,39 @@ def last_failed(config: pytest.Config) -> set[str]:
 def replace_last_failed(config: pytest.Config, old: str, new: Iterable[str]) -> None:
     """Change the ids that pytest will save for the next run's `--lf`."""
     if (plugin := config.pluginmanager.get_plugin("lfplugin")) is not None:
-        parse = getattr(sys.modules.get("_pytest.nodeid"), "NodeId", None)  # from pytest 9.2
-        key = parse.parse if parse else str
-        plugin.lastfailed.pop(key(old), None)
-        plugin.lastfailed.update(dict.fromkeys(map(key, new), True))
+        plugin.lastfailed.pop(_node_id(old), None)
+        plugin.lastfailed.update(dict.fromkeys(map(_node_id, new), True))
+
+
+def stand_in_for_junit(config: pytest.Config, send: Callable[[str, str, str], None]) -> None:
+    """Pass on what fixtures add to the JUnit file, as the arguments of `add_to_junit`."""
+
+    def adder(nodeid: object) -> Callable[[str, object], None]:
+        return lambda name, value: send(str(nodeid), name, str(value))
+
+    stand_in: Any = types.ModuleType("junit")
+    vars(stand_in).update(
+        add_global_property=adder(""),
+        node_reporter=lambda nodeid: types.SimpleNamespace(add_attribute=adder(nodeid)),
+        family="xunit1",
+    )
+    config.stash[xml_key] = stand_in
+    config.pluginmanager.register(stand_in, "hpcinvariants-junit")  # pytest will unregister it
+
+
+def add_to_junit(config: pytest.Config, nodeid: str, name: str, value: str) -> None:
+    """An attribute of that test or, with no id, a property of the suite."""
+    if (xml := config.stash.get(xml_key, None)) is not None:
+        add = (
+            xml.node_reporter(_node_id(nodeid)).add_attribute if nodeid else xml.add_global_property
+        )
+        add(name, value)
+
+
+def _node_id(text: str) -> Any:
+    """From pytest 9.2, its own plugins know a test by an object and not by a string."""
+    module = sys.modules.get("_pytest.nodeid")
+    return module.NodeId.parse(text) if module else text
 
 
 def is_the_whole_program() -> bool:

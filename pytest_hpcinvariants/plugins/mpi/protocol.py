@@ -85,7 +85,7 @@ class RankOnlyTest(Message):
 
 
 @dataclass
-class Described(Message):
+class Descriptions(Message):
     """From a rank: those of them that are meant for ranks."""
 
     tests: list[RankOnlyTest]
@@ -251,6 +251,9 @@ class Done(Numbered):
     #: Whether MPI holds something of this test, or has been finalized.
     is_dirty: bool = False
     warnings: Sequence[PackedWarning] = ()
+    #: The session's `shouldfail` and `shouldstop`, which a fixture or a hook may have set.
+    should_fail: str = ""
+    should_stop: str = ""
 
 
 # Ending.

@@ -74,6 +74,9 @@ class WantedIds:
                 self._names.setdefault(key, {})[name + (bracket + parameters) * is_last] = is_last
                 key += f"::{name}"
 
+    def names_some_of(self, collector: pytest.Collector) -> bool:
+        return key_of(collector) in self._names
+
     def placeholders(
         self, collector: pytest.Collector, children: Iterable[pytest.Item | pytest.Collector]
     ) -> list[pytest.Item | pytest.Collector]:
@@ -109,8 +112,10 @@ class Doubts:
     ids: list[Placeholder] = dataclasses.field(default_factory=list)
     #: Those that raised or skipped here, with the report that has been held back.
     modules: dict[pytest.Collector, pytest.CollectReport] = dataclasses.field(default_factory=dict)
+    #: Modules whose text has a marker, and in which we found no marked test.
+    files: set[Path] = dataclasses.field(default_factory=set)
     #: The marked tests, if `-k` has selected none.
     unselected: list[pytest.Item] = dataclasses.field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.ids or self.modules or self.unselected)
+        return bool(self.ids or self.modules or self.files or self.unselected)

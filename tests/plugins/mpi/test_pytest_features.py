@@ -119,6 +119,33 @@ def test_subtests(run):
     )
 
 
+def test_what_fixtures_do_to_the_session_reaches_it(make_project):
+    source = """
+        import io, sys, pytest
+        pytestmark = pytest.mark.mpi(n=2)
+
+        @pytest.fixture
+        def answer(monkeypatch): monkeypatch.setattr(sys, "stdin", io.StringIO("yes"))
+
+        def test_it(answer, record_testsuite_property, record_xml_attribute, request):
+            assert input() == "yes"
+            record_testsuite_property("solver", "cg")
+            record_xml_attribute("mesh", "fine")
+            request.session.shouldfail = "over budget"
+
+        def test_never_reached(): pass
+    """
+    conftest = """
+        def pytest_sessionfinish(session):
+            assert session.config.pluginmanager.get_plugin("terminalreporter").stats["passed"]
+    """
+    project = make_project({"test_it.py": source, "conftest.py": conftest})
+    session = project.run("-o", "junit_family=xunit1")
+    assert (session.code, session.outcomes) == (1, {"test_it": "passed"})
+    junit = (session.folder / "junit.xml").read_text()
+    assert junit.count('name="solver" value="cg"') == junit.count('mesh="fine"') == 1
+
+
 SOLVER = """
     def step(rank):
         if rank == 0:

@@ -90,6 +90,12 @@ class Attempt:
         reports = (report for record in self.records.values() for report in record.reports)
         return any(report.outcome in ("failed", "xfailed") for report in reports)
 
+    def expects_failure(self) -> bool:
+        """By an xfail marker, or by a call of `pytest.xfail` where no rank has really failed."""
+        outcomes = {report.outcome for _, report in self.said()}
+        is_marked = any(record.xfail for record in self.records.values())
+        return "failed" not in outcomes and (is_marked or "xfailed" in outcomes)
+
     def ranks_go_on(self) -> bool:
         """True if they have all passed, and have gone on to an early order if there is one."""
         done = self.records[0].done

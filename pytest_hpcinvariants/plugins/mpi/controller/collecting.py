@@ -7,18 +7,15 @@ world of one.
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Generator
 
 import pytest
 
-from pytest_hpcinvariants.plugins.mpi import marker, private_names, settings
+from pytest_hpcinvariants.plugins.mpi import marker, private_names
 from pytest_hpcinvariants.plugins.mpi.controller.run_again import RunAgain
 from pytest_hpcinvariants.plugins.mpi.keys import COLLECTED
 from pytest_hpcinvariants.plugins.mpi.test_ids import Doubts, WantedIds, take_placeholders
-
-_MENTIONS_MARKER = re.compile(rb"mark\.(mpi|parallel)\b")
 
 
 class Collecting:
@@ -47,12 +44,16 @@ class Collecting:
         report = yield
         if "mpi4py.MPI" not in sys.modules or self._is_listing:
             return report
-        is_held = not report.passed and isinstance(collector, pytest.Module)
+        is_module = isinstance(collector, pytest.Module)
         placeholders = self._wanted.placeholders(collector, report.result)
-        if not (is_held or (placeholders and report.passed)) or not self._may_need_ranks(collector):
+        if not (is_module or (placeholders and report.passed)):
             return report
-        if is_held:
+        if not marker.counts_written_in(self._config, collector.path):
+            return report
+        if is_module and not report.passed:
             self._doubts.modules[collector] = report
+        elif is_module and not self._wanted.names_some_of(collector):
+            self._doubts.files.add(collector.path)
         return pytest.CollectReport(report.nodeid, "passed", None, [*report.result, *placeholders])
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -64,19 +65,12 @@ class Collecting:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
+        collected = self._config.stash.get(COLLECTED, [])
+        self._doubts.files -= {item.path for item in collected if marker.is_marked(item)}
         # `-k` may have been meant for a case that only the ranks have.
         if not session.items and self._config.getoption("keyword") and "mpi4py.MPI" in sys.modules:
-            self._doubts.unselected = [
-                *filter(marker.is_marked, self._config.stash.get(COLLECTED, []))
-            ]
+            self._doubts.unselected = [*filter(marker.is_marked, collected)]
         if any(map(marker.is_marked, session.items)) or (self._doubts and not self._is_listing):
             from pytest_hpcinvariants.plugins.mpi.controller.plugin import take_control
 
             take_control(session, self._doubts)
-
-    def _may_need_ranks(self, collector: pytest.Collector) -> bool:
-        if settings.read(self._config).all_on_ranks:
-            return True
-        return collector.path.is_file() and bool(
-            _MENTIONS_MARKER.search(collector.path.read_bytes())
-        )

@@ -25,6 +25,7 @@ def settle(
     session: pytest.Session, doubts: Doubts, pools: LaunchedPools, collection: RankCollection
 ) -> None:
     asked = []
+    collection.reported.update(key_of(m) for m, report in doubts.modules.items() if report.failed)
     for item in _one_for_each_recipe(_tests_to_ask_for(session, doubts)):
         with contextlib.suppress(LaunchError, NotEnoughResources):  # its tests will say that
             asked.append(pool := pools.pool_like(item))
@@ -40,16 +41,13 @@ def _tests_to_ask_for(session: pytest.Session, doubts: Doubts) -> list[pytest.It
     tests = list(doubts.unselected)
     if hasattr(session.config, "workerinput") and "mpi4py.MPI" in sys.modules:
         tests += session.items
-    for placeholder in doubts.ids:
-        tests += placeholder.siblings or [_on_default_ranks(placeholder)]
-    if doubts.modules:
-        tests.append(_on_default_ranks(Placeholder.from_parent(session, name="default")))
+    tests += [sibling for placeholder in doubts.ids for sibling in placeholder.siblings]
+    unseen = [*doubts.modules, *(each for each in doubts.ids if not each.siblings)]
+    paths = {*doubts.files, *(node.path for node in unseen)}
+    for count in {n for path in paths for n in marker.counts_written_in(session.config, path)}:
+        tests.append(stand_in := Placeholder.from_parent(session, name=f"n={count}"))
+        stand_in.add_marker(pytest.mark.mpi(n=count, isolate=False))
     return [test for test in tests if marker.is_marked(test)]
-
-
-def _on_default_ranks(item: pytest.Item) -> pytest.Item:
-    item.add_marker(pytest.mark.mpi(isolate=False))
-    return item
 
 
 def _one_for_each_recipe(tests: list[pytest.Item]) -> list[pytest.Item]:

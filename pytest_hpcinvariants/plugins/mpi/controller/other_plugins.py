@@ -17,7 +17,7 @@ from typing import Any
 import pytest
 
 from pytest_hpcinvariants.findings import Report
-from pytest_hpcinvariants.plugins.mpi import protocol
+from pytest_hpcinvariants.plugins.mpi import private_names, protocol
 from pytest_hpcinvariants.plugins.mpi.keys import IDE_PLUGINS
 
 
@@ -37,6 +37,25 @@ def add_benchmarks(item: pytest.Item, by_rank: dict[int, Any]) -> Report:
 def _mean_time(benchmark: dict[str, Any]) -> float:
     times: list[float] = benchmark["times"]
     return sum(times) / max(len(times), 1)
+
+
+class JunitEntries:
+    """Hears `record_testsuite_property` and `record_xml_attribute`. Equal entries count once."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._heard: set[tuple[str, ...]] = set()
+
+    def of(self, item: pytest.Item, ranks: object) -> JunitEntries:
+        return self
+
+    def hear(self, rank: int, data: list[str]) -> None:
+        if tuple(data) not in self._heard:
+            self._heard.add(tuple(data))
+            private_names.add_to_junit(self._config, *data)
+
+    def explain(self) -> None:
+        return None
 
 
 def after_report(item: pytest.Item, report: pytest.TestReport) -> None:

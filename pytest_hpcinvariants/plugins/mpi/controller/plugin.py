@@ -24,6 +24,7 @@ from pytest_hpcinvariants.plugins.mpi.controller.problems import (
 )
 from pytest_hpcinvariants.plugins.mpi.controller.sending import Sender
 from pytest_hpcinvariants.plugins.mpi.test_ids import Doubts
+from pytest_hpcinvariants.plugins.ranks import register_conversation
 from pytest_hpcinvariants.wording import format_ranks
 
 _NEIGHBOURS_NAMED = 3
@@ -49,6 +50,9 @@ class Controller:
         self._config = session.config
         self._pools = pools
         register_judge(session.config, "benchmark", other_plugins.add_benchmarks)
+        register_conversation(
+            session.config, "junit", other_plugins.JunitEntries(session.config).of
+        )
 
     def pytest_report_collectionfinish(self) -> list[str]:
         if self._config.getoption("verbose", 0) < 0 or self._config.getoption("no_header", False):
@@ -110,25 +114,27 @@ class Controller:
             if isinstance(error, NoMpiError) and (reason := _local_skip_reason(item)):
                 return not_run(item, skip=reason), None
             return not_run(item, error=str(error)), None
+        self._stop_if_the_ranks_would(attempt)
         merger = Merger(attempt, self._pools.release(attempt))
         if not merger.has_failed():
             # As in pytest, a test that ends the run has no result of its own.
             return [] if attempt.exit_requests() else merger.reports(), attempt
         return merger.reports(self._remarks(pool, attempt)), attempt
 
+    def _stop_if_the_ranks_would(self, attempt: Attempt) -> None:
+        for done in filter(None, (record.done for record in attempt.records.values())):
+            if done.should_fail:
+                self._session.shouldfail = done.should_fail
+            if done.should_stop:
+                self._session.shouldstop = done.should_stop
+
     def _remarks(self, pool: Pool, attempt: Attempt) -> list[str]:
         """What may have caused a failure, other than the test itself."""
         remarks = (
             [_OWN_LABEL] if marker.is_bare(attempt.item) and _has_own_label(self._config) else []
         )
-        is_expected = any(record.xfail for record in attempt.records.values()) or (
-            attempt.has_failure() and all(each.outcome != "failed" for _, each in attempt.said())
-        )
-        if (
-            not is_expected
-            and not attempt.exit_requests()
-            and (blame := self._pools.find_culprit(pool))
-        ):
+        wants_culprit = not attempt.expects_failure() and not attempt.exit_requests()
+        if wants_culprit and (blame := self._pools.find_culprit(pool)):
             remarks.append(blame)
         elif attempt.stop in ("death", "timeout") and (earlier := pool.tests[:-1]):
             remarks.append(
@@ -184,6 +190,7 @@ class Controller:
     def _finish(self) -> None:
         self.sender.drop_early_orders()
         self._pools.close()
+        self._pools.problems += self.sender.collection.problems
         other_plugins.combine_coverage(self._config)
         report_problems(self._session, self._pools.problems)
 

@@ -51,7 +51,7 @@ class Pool:
         self.finished: dict[Member, protocol.Finished] = {}
         #: The orders that have not been waited for, oldest first.
         self.pending: dict[int, Attempt] = {}
-        self._described: protocol.Described | None = None
+        self._described: protocol.Descriptions | None = None
         self._output = output
         self._debug = debug
         self._serials = itertools.count(1)
@@ -152,7 +152,7 @@ class Pool:
             case protocol.Ready():
                 self.job.check_size(message.size)
                 self.ready[member] = message
-            case protocol.Described():
+            case protocol.Descriptions():
                 self._described = message
             case protocol.Interrupted():
                 self.interrupted.add(member)

@@ -26,6 +26,7 @@ _MIN_EXIT_SECONDS, _MAX_EXIT_SECONDS = 5.0, 60.0
 #: For an interrupted rank to show that it is running Python, and then to clean up.
 _ANSWER_SECONDS, _CLEAN_UP_SECONDS = 1.0, 4.0
 _FINALIZE_SECONDS = 0.5
+_POLL_SECONDS = 0.05
 
 
 def exit_seconds(tests: Sequence[pytest.Item]) -> float:
@@ -68,16 +69,31 @@ def interrupt(pool: Pool) -> list[Problem]:
     return _scope_errors(pool, attempt)
 
 
+def let_survivors_exit(pool: Pool) -> str | None:
+    """After `interrupt`: have the ranks that answered it exit, as far as they can."""
+    survivors = [member for member in pool.interrupted if member.end is None]
+    pool.job.tell_ranks(protocol.Stop(), members=survivors)
+    deadline = time.monotonic() + _CLEAN_UP_SECONDS
+    while time.monotonic() < deadline and not all(m.end or _finalizes(m) for m in survivors):
+        pool.listen(deadline)
+        pool.job.ask_supervisors(with_stack=False)
+        time.sleep(_POLL_SECONDS)
+    # MPI_Finalize cannot be blamed for failing without its other ranks.
+    failed = [m for m in survivors if m.end and m.end.cause == "itself" and not _finalizes(m)]
+    failed = [member for member in failed if not _is_clean_exit(member)]
+    return pool.describe_deaths(failed) if failed else describe_exit_statuses(pool)
+
+
 def await_exit(pool: Pool, is_dirty: bool, seconds: float) -> str | None:
     """After `Stop`: wait for the ranks to be gone, and say what went wrong if anything did.
 
-    MPI_Finalize may hang or crash on what a test has left in MPI. That is no news, so with
+    MPI_Finalize may wait for ever for what a test has left in MPI. That is no news, so with
     `is_dirty` it is forgiven. Nothing else is.
     """
     members = pool.job.members
 
     def failed() -> list[Member]:
-        return [m for m in pool.ended if not _is_clean_exit(m) and not (is_dirty and _finalizes(m))]
+        return [m for m in pool.ended if not _is_clean_exit(m)]
 
     def is_over() -> bool:
         return len(pool.ended) == len(members) or bool(failed())

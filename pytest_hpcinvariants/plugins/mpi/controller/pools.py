@@ -25,6 +25,7 @@ from pytest_hpcinvariants.plugins.mpi.controller.problems import (
 from pytest_hpcinvariants.plugins.mpi.controller.schedule import Schedule
 from pytest_hpcinvariants.plugins.mpi.controller.starting import start_seconds, starter_of
 from pytest_hpcinvariants.plugins.mpi.test_ids import key_of
+from pytest_hpcinvariants.plugins.options import get_option
 
 MAX_POOLS = 6
 
@@ -119,7 +120,7 @@ class LaunchedPools:
     def release(self, attempt: Attempt) -> str | None:
         kind, is_clean = self.kind_of(attempt.item), attempt.left_ranks_clean()
         if attempt.stop is not None:
-            self._interrupt(kind)
+            self._interrupt(kind, attempt.expects_failure())
         elif marker.spec_of(attempt.item).isolate:
             return self._stop(kind, is_clean)
         elif attempt.next_key is None or not is_clean:
@@ -186,8 +187,12 @@ class LaunchedPools:
         while len(self._pools) >= (1 if self._launcher.counts_slots else MAX_POOLS):
             self._close(max(self._pools, key=next_use))
 
-    def _interrupt(self, kind: Hashable) -> None:
-        self.problems += pool_end.interrupt(self._pools[kind])
+    def _interrupt(self, kind: Hashable, is_excused: bool = False) -> None:
+        pool = self._pools[kind]
+        self.problems += pool_end.interrupt(pool)
+        # An expected failure must not hide what an earlier test has left for the exit.
+        if is_excused and (trouble := pool_end.let_survivors_exit(pool)):
+            self.problems.append(pool_problem(pool, "failed at exit", trouble))
         self._pools.pop(kind).job.kill()
 
     def _stop(self, kind: Hashable, is_clean: bool) -> str | None:
@@ -217,14 +222,7 @@ class LaunchedPools:
 def _launch_spec(item: pytest.Item) -> marker.Spec:
     """The sanitizer for compiled code must be loaded before any test module is."""
     spec = marker.spec_of(item)
-    by_default = item.config.getoption("hpc_sanitize_native", None) or _native_in_ini(item.config)
+    by_default = get_option(item.config, "--hpc-sanitize-native", bool, False)
     if spec.sanitize == "native" or (by_default and spec.sanitize is not False):
         return dataclasses.replace(spec, env={**spec.env, "HPCINVARIANTS_NATIVE": "1"})
     return spec
-
-
-def _native_in_ini(config: pytest.Config) -> bool:
-    try:
-        return bool(config.getini("hpc_sanitize_native"))
-    except ValueError:
-        return False

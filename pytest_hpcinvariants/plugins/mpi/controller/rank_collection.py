@@ -7,6 +7,7 @@ the controller has is skipped. Ranks that disagree among themselves are an error
 
 from __future__ import annotations
 
+import os
 import weakref
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from pytest_hpcinvariants.mpi.launch.errors import LaunchError, NotEnoughResourc
 from pytest_hpcinvariants.plugins.mpi import marker, private_names, protocol
 from pytest_hpcinvariants.plugins.mpi.controller.pool import Pool
 from pytest_hpcinvariants.plugins.mpi.controller.pools import recipe_of
+from pytest_hpcinvariants.plugins.mpi.controller.problems import Problem
 from pytest_hpcinvariants.plugins.mpi.keys import COLLECTED, DESELECTED
 from pytest_hpcinvariants.plugins.mpi.parameters import shuffled_keys
 from pytest_hpcinvariants.plugins.mpi.test_ids import file_of, is_within, key_of
@@ -39,6 +41,10 @@ class RankOnlyItem(pytest.Item):
 
 class RankCollection:
     def __init__(self, session: pytest.Session) -> None:
+        #: Modules that only the ranks have tests in, and could not import.
+        self.problems: list[Problem] = []
+        #: The keys of the modules whose errors are reported in some way.
+        self.reported: set[str] = set()
         self._session = session
         self._shared: weakref.WeakKeyDictionary[Pool, set[str]] = weakref.WeakKeyDictionary()
         config = session.config
@@ -95,6 +101,7 @@ class RankCollection:
     def discover(self, pool: Pool, like: pytest.Item) -> list[pytest.Item]:
         """The tests that only these ranks have. `like` is a test that the pool was started for."""
         self.shared_keys(pool)
+        self._note_errors(pool)
         tests: list[protocol.RankOnlyTest] = []
         unseen = set(self._known)
         for member, ready in pool.ready.items():
@@ -112,6 +119,20 @@ class RankCollection:
 
     def is_known(self, key: str) -> bool:
         return key in self._known
+
+    def _note_errors(self, pool: Pool) -> None:
+        """Where the controller has a marked test, `require` makes the error that test's."""
+        config = self._session.config
+        for rank, troubles in sorted(pool.not_collected.items()):
+            for error in (t for t in troubles if not t.is_skip and t.key not in self.reported):
+                self.reported.add(error.key)
+                path = Path(error.key.partition("::")[0])
+                own = (
+                    t for t in config.stash.get(COLLECTED, []) if is_within(key_of(t), error.key)
+                )
+                if marker.counts_written_in(config, path) and not any(map(marker.is_marked, own)):
+                    text = f"rank {rank} could not collect this module:\n{error.text}"
+                    self.problems.append(Problem(os.path.relpath(path, config.rootpath), text))
 
     def _item_for(self, test: protocol.RankOnlyTest) -> pytest.Item:
         path = Path(test.path)

@@ -43,6 +43,8 @@ class RankHooks:
         self._link = link
         self._world = world
         self._streams = None if link.is_live else StandardStreams(link.files)
+        reporter = config.pluginmanager.get_plugin("terminalreporter")
+        self._stats: dict[str, list[pytest.TestReport]] = getattr(reporter, "stats", {})
         self._is_in_body = False
         self._pid = os.getpid()
         pytest_private.redirect_terminal(config, cast(IO[str], self.terminal))
@@ -112,6 +114,8 @@ class RankHooks:
         else:
             self.reporter.add(item, call, report)
             self._note_requests(call)
+            if report.when == "call" and report.passed:  # a conftest may count them at the end
+                self._stats.setdefault("passed", []).append(report)
             self._begin_phase("call" if call.when == "setup" and report.passed else "teardown")
         return report
 

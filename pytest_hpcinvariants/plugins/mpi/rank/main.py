@@ -11,6 +11,9 @@ import socket
 import sys
 import traceback
 
+#: By every rank, as pytest is configured and MPI starts.
+_IMPORTED_LATER = ["pdb", "pickle", "packaging.version"]
+
 
 def run_pytest() -> None:
     import pytest
@@ -53,7 +56,7 @@ def be_template(control: int, server: int) -> None:
     from pytest_hpcinvariants.plugins.mpi import private_names
 
     ours = [*plugin.pytest_plugins, "pytest_hpcinvariants.plugins.mpi.rank.plugin"]
-    for name in [*private_names.built_in_plugins(), *ours, "pdb", "packaging.version"]:
+    for name in [*private_names.built_in_plugins(), *ours, *_IMPORTED_LATER]:
         importlib.import_module(name)
     template.serve(control, server, run_forked)
 

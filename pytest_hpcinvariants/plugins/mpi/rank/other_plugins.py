@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_hpcinvariants.plugins.checks import checks_for
+from pytest_hpcinvariants.plugins.mpi import private_names
+from pytest_hpcinvariants.plugins.ranks import ControllerLink
 
 if TYPE_CHECKING:
     from pytest_hpcinvariants.mpi.world import PrivateWorld
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 5.0
 
 
-def adapt(config: pytest.Config, world: PrivateWorld) -> None:
+def adapt(config: pytest.Config, world: PrivateWorld, controller: ControllerLink) -> None:
+    private_names.stand_in_for_junit(config, lambda *entry: controller.send("junit", entry))
     if (benchmarks := getattr(config, "_benchmarksession", None)) is not None:
         config.pluginmanager.register(_Benchmarks(benchmarks, world))
     if (snapshots := getattr(config, "_syrupy", None)) is not None:

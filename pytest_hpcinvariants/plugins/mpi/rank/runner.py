@@ -43,7 +43,7 @@ class Rank:
         link.crash_reporter.claim_signals()
         link.crash_reporter.catch_abort()
         self._hooks = RankHooks(self._config, link, self._world)
-        other_plugins.adapt(self._config, self._world)
+        other_plugins.adapt(self._config, self._world, self._hooks)
         self._config.stash[CONTROLLER] = self._hooks
         self._config.stash[WORLD] = World(*world.place() or dataclasses.astuple(link.world))
 
@@ -73,7 +73,7 @@ class Rank:
         sees_folder = (self._link.folder / protocol.SIGNPOST).exists()
         return protocol.Ready(world.rank, world.size, list(self._items), prints_known, sees_folder)
 
-    def _describe(self, keys: list[str]) -> protocol.Described:
+    def _describe(self, keys: list[str]) -> protocol.Descriptions:
         tests = []
         for item in filter(marker.is_marked, map(self._items.__getitem__, keys)):
             try:
@@ -82,7 +82,7 @@ class Rank:
                 arguments = {"n": 0}  # so that the controller refuses it too
             place = str(item.path), item.location[1], names_of(item)
             tests.append(protocol.RankOnlyTest(key_of(item), item.nodeid, *place, arguments))
-        return protocol.Described(tests)
+        return protocol.Descriptions(tests)
 
     def _begin(self, order: protocol.Numbered) -> None:
         self._link.serial = order.serial
@@ -147,9 +147,12 @@ class Rank:
             return self._world.all_agree(vote, give_up=lambda: hooks.interruption.has_come)
 
         done = protocol.Done(order.serial, [])
+        done.should_fail = str(self._session.shouldfail or "")
+        done.should_stop = str(self._session.shouldstop or "")
+        wants_more = hooks.reporter.is_plain_pass and not (done.should_fail or done.should_stop)
         self._goes_on = False
         if not hooks.interruption.has_come:
-            all_passed = all_agree(hooks.reporter.is_plain_pass)
+            all_passed = all_agree(wants_more)
             done.strays = mpi.take_strays() or ()
             self._has_pending_request, hooks.requests = mpi.any_pending(hooks.requests), []
             is_left = self._config.stash[LEFT_TRAFFIC] or self._has_pending_request

@@ -1,7 +1,7 @@
 """A rank's standard streams and terminal.
 
 Pytest's capture is off on a rank, whose output goes to its supervisor's files. That capture also
-puts back, before each phase, the streams that a test has replaced. Here we do the same.
+puts back, before each phase, the output streams that a test has replaced. Here we do the same.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ from pytest_hpcinvariants.mpi.supervisor.rank_files import RankFiles
 class StandardStreams:
     def __init__(self, files: RankFiles) -> None:
         self._files = {1: files.stdout, 2: files.stderr}
-        self._stdin = sys.stdin
         self._streams = {number: self._open(number) for number in self._files}
 
     def restore(self) -> None:
@@ -26,7 +25,7 @@ class StandardStreams:
             os.dup2(file, number)
             if self._streams[number].closed:
                 self._streams[number] = self._open(number)
-        sys.stdin, sys.stdout, sys.stderr = self._stdin, self._streams[1], self._streams[2]
+        sys.stdout, sys.stderr = self._streams[1], self._streams[2]
 
     @staticmethod
     def _open(number: int) -> io.TextIOWrapper:

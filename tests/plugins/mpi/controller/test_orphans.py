@@ -11,7 +11,7 @@ STUCK = """
     def test_stuck(comm):
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
-        subprocess.Popen(["sleep", "200"])
+        subprocess.Popen(["sleep", "200"], start_new_session=bool(comm.rank))
         comm.Barrier()
         open(f"stuck{comm.rank}", "w").close()
         while True:
@@ -44,7 +44,7 @@ def test_nothing_outlives_pytest(make_project, wait_until, number):
         try:
             assert wait_until(lambda: len(list(project.folder.glob("stuck?"))) == 2, 120)
             started = descendants(process.pid)
-            assert len(started) > 2 * 4  # for each rank: stub, keeper, rank and `sleep`
+            assert len(started) > 2 * 4  # for each rank: stub, supervisor, rank and `sleep`
             process.send_signal(number)
             assert wait_until(lambda: not any(map(is_running, [process.pid, *started])), 30)
         finally:

@@ -37,6 +37,31 @@ def test_the_time_to_exit_is_that_of_the_most_patient_test(make_project):
     assert "were killed after 6.00 s" in session["pool of 1 rank"].text
 
 
+def test_an_expected_failure_hides_no_crash_at_exit(make_project):
+    source = """
+        import atexit, ctypes, os, pytest
+
+        @pytest.mark.mpi(n=1)
+        def test_damages_c():
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc.abort, None, None)
+
+        @pytest.mark.mpi(n=1)
+        def test_known_bug(): pytest.xfail()
+
+        @pytest.mark.mpi(n=2)
+        def test_damages_python(): atexit.register(os.abort)
+
+        @pytest.mark.xfail
+        @pytest.mark.mpi(n=2)
+        def test_known_bug_strands(comm):
+            assert comm.rank
+            comm.recv()
+    """
+    session = make_project({"test_it.py": source}).run("--hpc-grace=0.1")
+    assert "2 passed, 2 xfailed, 2 errors" in session.output
+
+
 MODULE = """
     import pytest
 

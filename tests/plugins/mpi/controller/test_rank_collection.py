@@ -76,6 +76,21 @@ def test_a_module_that_the_ranks_cannot_import_either_is_an_error(make_project):
     assert "No module named 'missing_solver'" in session.output
 
 
+def test_a_module_in_which_only_the_ranks_see_tests_is_not_passed_over(make_project):
+    guarded = """
+        import pytest
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.size == 3:
+            @pytest.mark.mpi(n=3)
+            def test_guarded(): pass
+    """
+    broken = NEEDS_RANKS.format("pytest.skip(allow_module_level=True)\n    import missing", "it")
+    session = make_project({"test_guarded.py": guarded, "test_broken.py": broken}).run()
+    assert session.outcomes["test_guarded"] == "passed"
+    assert session.code == 1
+    assert "ERROR test_broken.py - rank 0 could not collect this module" in session.output
+
+
 def test_ranks_that_disagree_are_an_error(make_project):
     source = """
         import pytest
