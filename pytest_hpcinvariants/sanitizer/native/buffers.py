@@ -1,6 +1,7 @@
 """Makes mpi4py's buffer arguments from C's pointers, counts and datatypes.
 
-C does not say how long an array is, so each buffer is taken to be just as long as its call needs.
+A pointer does not say how long its array is. Unless it is known to point into a variable, each
+buffer is taken to be just as long as its call needs.
 """
 
 from __future__ import annotations
@@ -10,19 +11,27 @@ from typing import Any
 
 from mpi4py import MPI
 
+from pytest_hpcinvariants.sanitizer.native import variables
+from pytest_hpcinvariants.sanitizer.native.c_call import CCall
 from pytest_hpcinvariants.sanitizer.native.memory import InvalidArgument, wrapped
 
 #: For a buffer of which nothing can be said. The rules pass over it.
 UNKNOWN = [MPI.BOTTOM, 0, MPI.BYTE]
 _EMPTY = bytearray()
+EMPTY = [_EMPTY, 0, MPI.BYTE]
+# Other datatypes may be made of addresses, and then rightly reach from one variable to another.
+_OF_ONE_ARRAY = (MPI.COMBINER_NAMED, MPI.COMBINER_CONTIGUOUS, MPI.COMBINER_VECTOR)
 
 
-def simple(address: int, count: int, type_handle: int, blocks: int = 1) -> list[Any]:
+def simple(call: CCall, address: int, count: int, type_handle: int, blocks: int = 1) -> list[Any]:
     """`[memory, count, datatype]`, where the memory has room for `blocks` times the count."""
     datatype = wrapped(MPI.Datatype, type_handle)
     if count < 0:
         raise InvalidArgument
-    return [_memory(address, *_span(datatype, 0, count * blocks)), count, datatype]
+    low, high = _span(datatype, 0, count * blocks)
+    is_one_array = low == 0 < high and datatype.Get_envelope()[-1] in _OF_ONE_ARRAY
+    array = variables.array_at(call.library, address) if is_one_array else None
+    return [_memory(address, low, high) if array is None else array, count, datatype]
 
 
 def vector(

@@ -16,11 +16,17 @@ _MAX_FRAMES = 256
 @functools.cache
 def place_of(library: Library, return_address: int) -> tuple[str, int]:
     """The file and the offset to give to addr2line, such as `("/opt/lib/libpetsc.so", 0x4f2a)`."""
-    address, offset = return_address - 1, ctypes.c_ssize_t()  # within the call, not after it
-    locate = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
-    path = locate(("hpc_locate", library.dll))(address, ctypes.byref(offset))
+    address = return_address - 1  # within the call, not after it
+    return locate(library, address) or ("code made at run time", address)
+
+
+def locate(library: Library, address: int) -> tuple[str, int] | None:
+    """The file that is loaded at this address, and the offset in it. None if there is none."""
+    offset = ctypes.c_ssize_t()
+    prototype = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
+    path = prototype(("hpc_locate", library.dll))(address, ctypes.byref(offset))
     if path is None:
-        return "code made at run time", address
+        return None
     return str(Path(os.fsdecode(path) or "/proc/self/exe").resolve()), offset.value
 
 

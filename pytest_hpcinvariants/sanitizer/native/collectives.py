@@ -48,7 +48,7 @@ def collective_fields(call: CCall) -> dict[str, Any]:
 def _as_array(spec: Any) -> None:
     """The sanitizer lets MPI work in a copy of the result, if that is an array."""
     if isinstance(spec, list) and type(spec[0]) is MPI.buffer and len(spec[0]):
-        spec[0] = np.frombuffer(spec[0], np.uint8)
+        spec[0] = np.asarray(spec[0])
 
 
 def _is_significant(call: CCall, comm: MPI.Comm, side: str) -> bool:
@@ -74,7 +74,7 @@ def _buffer(call: CCall, comm: MPI.Comm, side: str) -> Any:
     if f"{side}count" in words:
         count = words[f"{side}count"]
         type_handle = words[f"{side}type"] if count else memory.handle_of(MPI.BYTE)
-        return buffers.simple(address, count, type_handle, blocks)
+        return buffers.simple(call, address, count, type_handle, blocks)
     counts = call.counts(f"{side}counts", blocks)
     if family == "Neighbor_alltoallw":  # its displacements are always MPI_Aints
         displacements = memory.integers(words[f"{side}displs"], blocks, ctypes.c_ssize_t)
@@ -102,6 +102,8 @@ def _reduced(call: CCall, comm: MPI.Comm, side: str) -> Any:
     holds_input = side == "send" or words["sendbuf"] == call.library.in_place
     if family == "Reduce_scatter":
         counts = call.counts("recvcounts", comm.size)
-        return buffers.simple(address, sum(counts) if holds_input else counts[comm.rank], datatype)
+        return buffers.simple(
+            call, address, sum(counts) if holds_input else counts[comm.rank], datatype
+        )
     blocks = comm.size if family == "Reduce_scatter_block" and holds_input else 1
-    return buffers.simple(address, words["count"], datatype, blocks)
+    return buffers.simple(call, address, words["count"], datatype, blocks)

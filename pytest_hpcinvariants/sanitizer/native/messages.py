@@ -56,5 +56,5 @@ def _buffer(call: CCall, name: str) -> Any:
     ranks = {words[peer] for peer in peers if peer in words}
     # Where nothing is moved, programs give null pointers and null datatypes.
     if ranks == {MPI.PROC_NULL} and words[count] >= 0:
-        return buffers.simple(0, 0, memory.handle_of(MPI.BYTE))
-    return buffers.simple(words[name], words[count], words[datatype])
+        return buffers.EMPTY
+    return buffers.simple(call, words[name], words[count], words[datatype])

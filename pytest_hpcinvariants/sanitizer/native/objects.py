@@ -26,7 +26,7 @@ def _file_buffer(call: CCall) -> Any:
     words = call.words
     with contextlib.suppress(InvalidArgument):
         if "count" in words:
-            return buffers.simple(words["buf"], words["count"], words["datatype"])
+            return buffers.simple(call, words["buf"], words["count"], words["datatype"])
     return buffers.UNKNOWN
 
 
@@ -34,13 +34,13 @@ def _origin(call: CCall) -> Any:
     words = call.words
     if words.get("op") == memory.handle_of(MPI.NO_OP):
         return None
-    return buffers.simple(words["origin"], words.get("count", 1), words["datatype"])
+    return buffers.simple(call, words["origin"], words.get("count", 1), words["datatype"])
 
 
 def _result(call: CCall) -> Any:
     words = call.words
     datatype = words.get("result_type", words["datatype"])
-    return buffers.simple(words["result"], words.get("result_count", 1), datatype)
+    return buffers.simple(call, words["result"], words.get("result_count", 1), datatype)
 
 
 def _target(call: CCall) -> Any:
@@ -99,7 +99,7 @@ def _peer_comm(call: CCall) -> Any:
 _READERS: dict[str, Callable[[CCall], Any]] = {
     "buf": _file_buffer,
     "origin": _origin,
-    "compare": lambda call: buffers.simple(call.words["compare"], 1, call.words["datatype"]),
+    "compare": lambda call: buffers.simple(call, call.words["compare"], 1, call.words["datatype"]),
     "result": _result,
     "target": _target,
     "memory": _window_memory,

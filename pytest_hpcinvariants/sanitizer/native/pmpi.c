@@ -20,6 +20,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#include <unwind.h>
 
 typedef intptr_t word;
 _Static_assert(sizeof(word) == 8, "a word must hold an MPI_Count and an MPI_Offset");
@@ -33,7 +34,7 @@ const word hpc_status_ignore = (word)MPI_STATUS_IGNORE;
 const word hpc_statuses_ignore = (word)MPI_STATUSES_IGNORE;
 const word hpc_error_offset = offsetof(MPI_Status, MPI_ERROR);
 
-/* Python sets the first while a test is checked. The second counts calls that we could not show it. */
+/* Python sets the first while it checks a test. The second counts calls that it did not get. */
 word hpc_is_on, hpc_calls_in_unknown_threads;
 
 static int (*callback)(int function, word *arguments, word caller);
@@ -95,7 +96,25 @@ const char *hpc_locate(void *address, word *offset) {
   return object->l_name;
 }
 
-/* ---- Placeholders: the request handles that compiled code gets. See requests.py. ---- */
+/* ---- The frame that a local variable lies in. See variables.py. ---- */
+
+struct frame { word address, code, base; };
+
+static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *context, void *data) {
+  struct frame *frame = data;
+  word bottom = _Unwind_GetCFA(context); /* of this frame, and the base of the one before */
+  if (frame->address < bottom) frame->base = bottom;
+  else frame->code = _Unwind_GetIP(context);
+  return frame->base ? _URC_NORMAL_STOP : _URC_NO_REASON;
+}
+
+/* Leaves `code` at 0 if the address is not on this thread's stack. */
+void hpc_find_frame(struct frame *frame) {
+  if (frame->address > (word)&frame) _Unwind_Backtrace(visit_frame, frame);
+  if (!frame->base) frame->code = 0;
+}
+
+/* ---- Placeholders: the request handles that compiled code gets. See placeholders.py. ---- */
 
 /* A hash set that only grows, so that any thread may read it without a lock. */
 enum { SLOTS = 1 << 22 };

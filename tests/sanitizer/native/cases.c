@@ -187,6 +187,18 @@ CASE(receives_overlap, "buffer-overlap") {
   MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
 }
 
+CASE(count_past_a_local_array, "buffer-bounds") { pass(rank, a + 2, b, 6 + bug, MPI_INT, 0, WORLD); }
+
+CASE(no_room_for_every_rank, "buffer-bounds") {
+  static double mine[3], all[2][2];
+  MPI_Allgather(mine, 2 + bug, MPI_DOUBLE, all, 2 + bug, MPI_DOUBLE, WORLD);
+}
+
+CASE(datatype_is_not_the_variables, "type-mismatch") {
+  long total = 0;
+  MPI_Bcast(&total, 1, bug ? MPI_INT : MPI_LONG, 0, WORLD);
+}
+
 CASE(one_buffer_for_both, "buffer-overlap") { MPI_Allreduce(bug ? a : MPI_IN_PLACE, a, 2, MPI_INT, MPI_SUM, WORLD); }
 
 /* ---- Life cycles ---- */

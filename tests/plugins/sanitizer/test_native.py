@@ -1,0 +1,198 @@
+"""Compiled code under the sanitizer: a library that tests call, and a whole program.
+
+tests/thirdparty/test_native_corpus.py runs each bug of the corpus. Here a few stand for them,
+with all the correct twins.
+"""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from pytest_hpcinvariants import InvariantError, InvariantWarning
+
+SOURCES = [Path(__file__).parents[2] / "sanitizer/native" / name for name in ("cases.c", "forms.c")]
+CORRECT = re.findall(r"^(?:CASE|FORM)\((\w+)", "".join(p.read_text() for p in SOURCES), re.M)
+
+TESTS = f"""
+    import ctypes
+    import numpy as np
+    import pytest
+    from mpi4py import MPI
+
+    native = ctypes.CDLL("./cases.so")
+    native.start_send.restype = ctypes.c_size_t
+    pytestmark = pytest.mark.mpi(n=2, sanitize="native", timeout=30)
+
+    def test_correct_code():
+        for name in {CORRECT}:
+            getattr(native, name)(0)
+
+    def test_c_meets_python(comm):
+        a = np.ones(1, np.intc)
+        native.sum(a.ctypes) if comm.rank else comm.Allreduce(MPI.IN_PLACE, a)
+        assert a == 2
+
+    def test_python_completes_a_request_from_c(comm):
+        a, b = np.ones(1, np.intc), np.zeros(1, np.intc)
+        request = MPI.Request.fromhandle(native.start_send(a.ctypes, 1 - comm.rank))
+        comm.Recv(b)
+        request.Wait()
+        assert b == 1 and not request
+
+    def test_leak():
+        native.datatype_not_freed(1)
+
+    def test_ignored_error_code():
+        native.no_such_rank(1)
+
+    def test_unchecked_function():
+        native.try_to_join()
+
+    def test_unknown_thread(comm):
+        a, b = np.ones(1, np.intc), np.zeros(1, np.intc)
+        native.complete_in_another_thread(a.ctypes, b.ctypes, 1 - comm.rank)
+
+    def test_c_and_python_disagree(comm):
+        a = np.ones(1, np.intc)
+        native.sum(a.ctypes) if comm.rank else comm.Allreduce(MPI.IN_PLACE, a, MPI.MAX)
+
+    def test_after_a_finding():
+        native.both_send_first(0)
+"""
+UNMARKED = """
+    import ctypes
+    import pytest
+
+    @pytest.mark.mpi(n=2, timeout=30)
+    def test_it():
+        ctypes.CDLL("./cases.so").both_send_first(1)
+"""
+
+
+@pytest.fixture(scope="module")
+def compile_c(installation):
+    def compile_c(output, *arguments):
+        mpicc = Path(installation.launcher).with_name("mpicc")
+        subprocess.run(
+            [mpicc, "-g", "-w", *arguments, "-o", output, "-pthread", "-ldl"], check=True
+        )
+        return output
+
+    return compile_c
+
+
+@pytest.fixture(scope="module")
+def project(make_project, compile_c):
+    project = make_project({"test_marked.py": TESTS, "test_unmarked.py": UNMARKED})
+    compile_c(project.folder / "cases.so", "-shared", "-fPIC", *SOURCES)
+    return project
+
+
+@pytest.fixture(scope="module")
+def marked(project):
+    session = project.run("test_marked.py", "--hpc-grace=0.2")
+    return session.cases, session.output
+
+
+class TestLibrary:
+    def test_only_the_bug_fails(self, marked):
+        cases, _ = marked
+        assert len(cases) == 9
+        failed = [name for name, case in cases.items() if case.outcome != "passed"]
+        assert failed == ["test_c_and_python_disagree"]
+
+    def test_a_finding_has_the_c_line_and_the_python_line(self, marked):
+        text = marked[0]["test_c_and_python_disagree"].text
+        assert "[collective-mismatch]" in text
+        assert re.search(r"forms\.c:\d+: Allreduce has op=MPI.SUM\n.*void sum", text)
+        assert re.search(r"called from test_marked\.py:\d+", text)
+
+    def test_warnings(self, marked):
+        warned = {
+            name: [value.split()[0] for key, value in case.properties if key == "hpc_finding"]
+            for name, case in marked[0].items()
+        }
+        assert warned["test_correct_code"] == []
+        assert warned["test_leak"] == ["[handle-leak]"]
+        assert set(warned["test_ignored_error_code"]) == {"[mpi-error]"}
+
+    def test_the_summary_counts_what_was_not_checked(self, marked):
+        assert "calls of MPI_Comm_accept not checked: 2" in marked[1]
+        assert "not checked (in threads that Python did not start): 2" in marked[1]
+
+    def test_the_option_needs_no_marker(self, project):
+        session = project.run("test_unmarked.py", "--hpc-sanitize-native", "--hpc-grace=0.2")
+        assert "[deadlock]" in session["test_it"].text
+
+    def test_under_a_bare_mpiexec(self, project, bare_mpiexec):
+        session = project.run(
+            "test_unmarked.py", "-o", "hpc_sanitize_native=true", **bare_mpiexec(2)
+        )
+        assert session.code != 0
+        assert "[deadlock]" in session.output
+
+    def test_no_mpicc_is_an_error(self, project):
+        session = project.run("test_marked.py", "-k", "correct", env={"MPICC": "absent-mpicc"})
+        assert session.code == 1
+        assert "MPICC=absent-mpicc was not found" in session["test_correct_code"].text
+
+
+@pytest.fixture(scope="module")
+def program(compile_c, tmp_path_factory):
+    return compile_c(tmp_path_factory.mktemp("a folder") / "cases", "-rdynamic", *SOURCES)
+
+
+@pytest.fixture
+def run_main(compile_c, mpiexec, tmp_path):
+    def run_main(body):
+        source = tmp_path / "main.c"
+        source.write_text(f"#include <mpi.h>\nint main() {{ {body} }}")
+        return mpiexec([compile_c(tmp_path / "main", source)], n=1, sanitize=True)
+
+    return run_main
+
+
+class TestProgram:
+    @pytest.mark.filterwarnings("error::pytest_hpcinvariants.InvariantWarning")
+    def test_correct_code_gives_its_own_output(self, program, mpiexec, tmp_path):
+        result = mpiexec([program, *CORRECT], n=2, sanitize=True, cwd=tmp_path)
+        assert result.returncode == 0
+        assert [text.split() for text in result.stdout] == [CORRECT, CORRECT]
+        assert "hpcinvariants" not in "".join(result.stderr)
+
+    @pytest.mark.parametrize(
+        ("name", "expected"),
+        [
+            ("count_past_a_local_array", r"\[buffer-bounds\].*cases\.c:\d+: Send .* 0 to 28"),
+            ("negative_tag", r"\[mpi-error\].*cases\.c:\d+: MPI_(Send|Recv)"),
+            ("no_wait", r"\[request-leak\].*cases\.c:\d+: Isend"),
+        ],
+    )
+    def test_a_finding_fails_the_test(self, name, expected, program, mpiexec):
+        with pytest.raises(InvariantError, match=f"(?s){expected}"):
+            mpiexec([program, name, "bug"], n=2, sanitize=True)
+
+    @pytest.mark.hpc_ignore("type-mismatch")
+    def test_ignored_rules_reach_the_program(self, program, mpiexec):
+        with pytest.warns(InvariantWarning, match="handle-leak"):
+            result = mpiexec(
+                [program, "float_for_int", "group_not_freed", "bug"], n=2, sanitize=True
+            )
+        assert result.returncode == 0
+
+    def test_missing_finalize(self, run_main):
+        with pytest.raises(InvariantError, match="missing-finalize"):
+            run_main("MPI_Init(0, 0); return 0;")
+
+    def test_a_program_that_fails_keeps_its_exit_code(self, run_main):
+        assert run_main("MPI_Init(0, 0); return 3;").returncode == 3
+
+    def test_a_call_before_init(self, run_main):
+        with pytest.raises(InvariantError, match="called MPI while it was not running"):
+            run_main("return MPI_Barrier(MPI_COMM_WORLD);")
+
+    def test_a_program_that_was_not_seen_does_not_pass(self, mpiexec):
+        with pytest.raises(InvariantError, match="nothing-checked"):
+            mpiexec(["true"], n=1, sanitize=True)
