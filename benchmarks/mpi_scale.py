@@ -1,4 +1,4 @@
-"""32 real ranks, and the controller's cost for a test on up to 1,000 simulated ones."""
+"""How our cost grows: with real ranks, with simulated ones, and with what a test holds."""
 
 import json
 import os
@@ -9,9 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from pytest_hpcinvariants.mpi import channel as wire
+from pytest_hpcinvariants.mpi.channel import SECRET_VARIABLE
 from pytest_hpcinvariants.mpi.launch.placement import Placement
-from pytest_hpcinvariants.mpi.supervisor import parent as keeper
+from pytest_hpcinvariants.mpi.supervisor import messages
+from pytest_hpcinvariants.mpi.supervisor.base import join
+from pytest_hpcinvariants.plugins.mpi import protocol
 
 REAL = """
 import ctypes, pytest
@@ -31,6 +33,38 @@ import pytest
 @pytest.mark.parametrize("i", range({TESTS + 2}))
 def test_it(i): pass
 """
+GROWING = {
+    "properties": """
+import pytest
+@pytest.mark.mpi(n=2)
+def test_it(comm, record_property):
+    for i in range({size}): record_property("residual", (i, comm.rank))
+""",
+    "subtests": """
+import pytest
+@pytest.mark.mpi(n=2)
+def test_it(subtests):
+    for i in range({size}):
+        with subtests.test(i=i): pass
+""",
+    "selected ids": """
+import pytest
+@pytest.mark.mpi(n=2)
+@pytest.mark.parametrize("i", range({size}))
+def test_it(i): pass
+""",
+    "pending requests": """
+import numpy, pytest
+from mpi4py import MPI
+@pytest.mark.mpi(n=2, sanitize=True)
+def test_it(comm):
+    matrix, mine, peer = numpy.zeros(4 * {size}), numpy.ones(4), 1 - comm.rank
+    column = MPI.DOUBLE.Create_vector(4, 1, {size}).Commit()
+    requests = [comm.Irecv([matrix[i:], 1, column], peer) for i in range({size})]
+    MPI.Request.Waitall(requests + [comm.Isend(mine, peer) for _ in range({size})])
+    column.Free()
+""",
+}
 CPU_CLOCK = """
 import pathlib, time
 times = []
@@ -55,31 +89,41 @@ def run_pytest(files, *arguments):
         return output, json.loads(cpu.read_text()) if cpu.exists() else None
 
 
-def simulate(size, keeper_argv):
-    """Stand in for the launcher, every keeper and every rank. Each rank passes each test."""
+def simulate(size, stub_argv):
+    """Stand in for the launcher, every supervisor and every rank. Each rank passes each test."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    secret = os.environ[wire.SECRET_VARIABLE]
-    ranks = [keeper.join(keeper_argv[3:4], secret, Placement(r, size, r)) for r in range(size)]
+    secret = os.environ[SECRET_VARIABLE]
+    ranks = [join(stub_argv[4:5], secret, Placement(r, size, r)) for r in range(size)]
     keys = [f"{Path.cwd()}/test_it.py::test_it[{i}]" for i in range(TESTS + 2)]
     for rank, (control, channel) in enumerate(ranks):
         control.receive()
-        ready = {"rank": rank, "size": size, "keys": keys, "selected": {}, "sees_folder": True}
-        channel.send({"event": "ready", "fingerprints": {}, **ready})
+        channel.send(protocol.Ready(rank, size, keys, {}, True))
     for control, _ in ranks:
         control.receive()
-        control.send({"event": "status"})
-    passed = {"outcome": "passed", "start": time.time(), "duration": 0.001}
-    reports = [{"when": when, **passed} for when in ("setup", "call", "teardown")]
-    done = {"event": "done", "reports": reports, "strays": [], "warnings": []}
-    done |= {"traffic": False, "spent": False}
-    while {channel.receive()["event"] for _, channel in ranks} == {"run"}:
+        control.send(messages.Answer(messages.RankState()))
+    reports = [protocol.PhaseReport(w, time.time(), 0.001) for w in ("setup", "call", "teardown")]
+    while isinstance(order := [channel.receive() for _, channel in ranks].pop(), protocol.Run):
         for _, channel in ranks:
-            channel.send(done)
+            channel.send(protocol.Done(order.serial, reports, goes_on=True))
     for control, _ in ranks:
-        control.send({"event": "ended", "code": 0, "by_launcher": False})
+        control.send(messages.Ended("itself", 0, messages.RankState()))
+
+
+def seconds_for(what, size):
+    ids = [f"test_it.py::test_it[{i}]" for i in range(size)] * (what == "selected ids")
+    start = time.perf_counter()
+    output, _ = run_pytest({"test_it.py": GROWING[what].format(size=size)}, *ids)
+    assert " passed" in output, output
+    assert "failed" not in output, output
+    return time.perf_counter() - start
 
 
 def main():
+    for what, size in zip(GROWING, (5000, 500, 200, 400), strict=True):
+        none, some, many = (seconds_for(what, each) for each in (1, size, 10 * size))
+        times = f"1 in {none:.2f} s, {size:,} in {some:.2f} s, {10 * size:,} in {many:.2f} s"
+        print(f"{what}: {times}")
+
     start = time.perf_counter()
     output, _ = run_pytest({"test_it.py": REAL})
     for expected in ["1 failed, 1 passed", "rank 17 died of SIGSEGV", "ranks 0-16,18-31 stood at"]:

@@ -25,6 +25,8 @@ def runs_share_nothing():
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(NOT_INHERITED)]:
             patch.delenv(name)
+        if start := os.environ.get("HPC_TEST_START"):  # to run the suite on spawned ranks too
+            patch.setenv("PYTEST_ADDOPTS", f"-o hpc_start={start}")
         yield
 
 

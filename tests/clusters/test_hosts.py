@@ -29,8 +29,8 @@ SUITE = """
         assert os.environ["FROM_THE_SHELL"] == "kept"
 
     def test_no_command_line_shows_the_secret():
-        keeper = open(f"/proc/{os.getppid()}/environ").read().split("\\0")
-        (secret,) = [entry.split("=")[1] for entry in keeper if "HPCINVARIANTS_SECRET=" in entry]
+        supervisor = open(f"/proc/{os.getppid()}/environ").read().split("\\0")
+        (secret,) = [entry.split("=")[1] for entry in supervisor if "HPCINVARIANTS_SECRET=" in entry]
         for path in glob.glob("/proc/[0-9]*/cmdline"):
             try:
                 assert secret.encode() not in open(path, "rb").read()

@@ -1,5 +1,7 @@
 """Suites written for pytest-mpi, pytest-isolate-mpi and mpi-pytest."""
 
+from pathlib import Path
+
 SUITE = """
     import os, pytest
     from mpi4py import MPI
@@ -66,3 +68,22 @@ def test_parallel_is_left_to_others_by_default(make_project):
 def test_only_mpi(make_project):
     session = make_project({"test_it.py": SUITE}).run("--only-mpi", "-k", "test_serial")
     assert session.outcomes == {"test_serial": "skipped"}
+
+
+def test_the_manuals_recipe_for_testflo(make_project):
+    page = Path(__file__).parents[3] / "docs/migration.md"
+    conftest = page.read_text().partition("## From testflo")[2].split("```")[1].removeprefix("py")
+    source = """
+        import unittest
+
+        class OnRanks(unittest.TestCase):
+            N_PROCS = 3
+            @classmethod
+            def setUpClass(cls): cls.total = cls.comm.allreduce(1)
+            def test_on_ranks(self): self.assertEqual((self.total, self.comm.size), (3, 3))
+
+        class Serial(unittest.TestCase):
+            def test_serial(self): self.assertFalse(hasattr(self, "comm"))
+    """
+    session = make_project({"test_it.py": source, "conftest.py": conftest}).run()
+    assert session.outcomes == {"test_on_ranks": "passed", "test_serial": "passed"}

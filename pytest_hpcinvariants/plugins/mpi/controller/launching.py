@@ -74,7 +74,7 @@ class Launcher:
             raise NotEnoughResources(
                 f"needs {n} ranks, and --hpc-max-ranks is {self._settings.max_ranks}"
             )
-        if spec.gpus and self._is_one_host():  # other hosts' keepers check for themselves
+        if spec.gpus and self._is_one_host():  # other hosts' supervisors check for themselves
             gpus.assign(spec.gpus, n - 1, self._settings.gpus, {**self.environ, **spec.env})
 
     def why_untested_with_fork(self) -> str | None:
