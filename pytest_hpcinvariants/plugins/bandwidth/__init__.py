@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    help = "Draw each bandwidth ceiling, and each buffer that differs, as PNG files in DIR."
+    help = "Draw each bandwidth ceiling, and how a field differs from its golden file, in DIR."
     add_option(parser, "--hpc-plots", help, metavar="DIR")
 
 

@@ -1,0 +1,57 @@
+"""Under --hpc-sanitize-native, `observe="mpi"` also counts the calls that C code makes."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+LIBRARY = """
+    #include <mpi.h>
+
+    void exchange(void) {
+        int rank;
+        double mine[10] = {0}, theirs[20];
+        MPI_Request requests[2];
+        MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+        MPI_Irecv(theirs, 20, MPI_DOUBLE, MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &requests[0]);
+        MPI_Isend(mine, 10, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, &requests[1]);
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        MPI_Allreduce(MPI_IN_PLACE, mine, 2, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+        MPI_Scatter(theirs, 3, MPI_DOUBLE, mine, 3, MPI_DOUBLE, 0, MPI_COMM_WORLD);
+        if (rank == 0) MPI_Send(mine, 1, MPI_DOUBLE, 1, 5, MPI_COMM_WORLD);
+        else MPI_Recv(mine, 1, MPI_DOUBLE, 0, 5, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    }
+"""
+TESTS = """
+    import ctypes
+    import pytest
+
+    pytestmark = pytest.mark.mpi(n=2, timeout=120)
+
+    def observed(budget):
+        return pytest.mark.bandwidth("1 TB/s", observe="mpi", max_bytes=budget, across_ranks=True)
+
+    @observed(248)
+    def test_within(): ctypes.CDLL("./libhalo.so").exchange()
+
+    @observed(247)
+    def test_over(): ctypes.CDLL("./libhalo.so").exchange()
+"""
+
+
+def test_a_librarys_calls_count_once_and_are_named(make_project):
+    mpicc = shutil.which("mpicc", path=Path(sys.executable).parent) or shutil.which("mpicc")
+    if not (mpicc and shutil.which("cc")):
+        pytest.skip("needs mpicc and a C compiler")
+    project = make_project({"halo.c": LIBRARY, "test_it.py": TESTS})
+    command = [mpicc, "-shared", "-fPIC", "halo.c", "-o", "libhalo.so"]
+    subprocess.run(command, cwd=project.folder, check=True, timeout=120)
+    session = project.run("--hpc-sanitize-native")
+    assert session.outcomes == {"test_within": "passed", "test_over": "failed"}
+    failure = session["test_over"].text
+    assert "[bandwidth-volume] 7 transfers moved 248 B" in failure
+    assert re.search(r"160 B +2 +test_it.py:\d+ Isend in libhalo.so", failure)
+    assert "transfers left out" not in session.output
