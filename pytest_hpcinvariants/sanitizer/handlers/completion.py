@@ -18,6 +18,7 @@ from pytest_hpcinvariants.sanitizer.state.operations import Operation
 from pytest_hpcinvariants.sanitizer.state.raw import overwrite
 from pytest_hpcinvariants.sanitizer.state.records import Caller, Need
 
+_MANY = 16
 _TESTS = {
     (is_pickled, which): calls.method(MPI.Request, ("test" if is_pickled else "Test") + which).real
     for is_pickled in (False, True)
@@ -99,10 +100,7 @@ class _Completion:
             results = self._wait_one_by_one(status)
             self._result = (True, results) if method.is_pickled else True
         else:
-            test, args = _TESTS[method.is_pickled, self._which], self._event.args[:-1]
-            self._until(
-                lambda: self._is_compared() and self._test(lambda: test(*args, status), status)
-            )
+            self._wait_together(status)
         return self._as_wait() if is_wait else self._result
 
     def _keep_held_sends(self, is_wait: bool) -> bool:
@@ -127,6 +125,22 @@ class _Completion:
             if not operation.is_ready():
                 operation.let_go()
         return False
+
+    def _wait_together(self, status: Any) -> None:
+        test, args = _TESTS[self._event.method.is_pickled, self._which], self._event.args[:-1]
+        # Testall looks at every request, and may move only one message on. So wait for each first.
+        unready = self.known[::-1] if self._which == "all" and len(self.known) > _MANY else []
+
+        def is_over() -> bool:
+            while unready and unready[-1].is_ready():
+                unready.pop()
+            return (
+                not unready
+                and self._is_compared()
+                and self._test(lambda: test(*args, status), status)
+            )
+
+        self._until(is_over)
 
     def _wait_one_by_one(self, statuses: list[MPI.Status]) -> list[Any]:
         is_pickled = self._event.method.is_pickled

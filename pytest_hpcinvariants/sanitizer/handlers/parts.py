@@ -77,6 +77,8 @@ class Described(NamedTuple):
 
 
 def describe(event: calls.CollectiveCall, comm: Communicator) -> Described:
+    if event.method.family == "Barrier":
+        return _barrier(event.method, comm)
     method, family = event.method, event.method.family
     root = None if event.root is None else operator.index(event.root)
     destinations, sources = _peers(family, comm, root)
@@ -99,15 +101,20 @@ def describe(event: calls.CollectiveCall, comm: Communicator) -> Described:
         if sources and not (family == "Bcast" and destinations):
             result = read_receive(event.recvbuf, True, len(sources))
         sent, received = _signatures(event, comm, send, result, in_place)
-    name = "Barrier" if family == "Barrier" and method.is_pickled else method.name
     given = _ROOT_NAMES.get(root, str(root)) if root is not None and comm.is_inter else None
     return Described(
-        Part(name, settings, (), destinations, sources, sent, received, given),
+        Part(method.name, settings, (), destinations, sources, sent, received, given),
         [region for region in (send, result) if region is not None],
         result,
         lambda spec: read_receive(spec, True, len(sources)),
         not in_place and family != "Exscan" and None not in sources,
     )
+
+
+@functools.lru_cache(maxsize=64)
+def _barrier(method: calls.Method, comm: Communicator) -> Described:
+    part = Part("Barrier" if method.is_pickled else method.name, (), (), comm.peers, comm.peers)
+    return Described(part, [], None, lambda spec: None, fills_result=False)
 
 
 def op_name(op: object) -> str | None:

@@ -19,6 +19,7 @@ from pytest_hpcinvariants.sanitizer.state.regions import MAX_COUNT
 
 # No MPI that we know of buffers more than this, so longer sends need no holding.
 MAX_HELD_BYTES = 64 << 10
+_MANY_PENDING = 500
 _NONBLOCKING = {
     family: calls.method(MPI.Comm, f"I{family.lower()}").real
     for family in ("Send", "Ssend", "Bsend", "Rsend")
@@ -92,7 +93,10 @@ class OutgoingMessage:
         if not is_blocking:
             session.tracker.watch(operation, poison=False, contents=self._copy)
         head = self.region.head() if self.region else b""
-        session.matcher.announce(operation, self.signature, head, self.family == "Rsend")
+        is_one_of_many = not is_blocking and len(session.in_flight.operations) > _MANY_PENDING
+        session.matcher.announce(
+            operation, self.signature, head, self.family == "Rsend", is_one_of_many
+        )
         session.tracker.start(operation, launch)
         return operation
 

@@ -13,6 +13,7 @@ from mpi4py import MPI
 from pytest_hpcinvariants.sanitizer.state import raw
 
 _TAGS = 30_000
+_MAX_BATCH = 200
 
 _tests = itertools.count()
 
@@ -29,6 +30,7 @@ class Channel:
         self._tag = self.test_number % _TAGS
         self._status = MPI.Status()
         self._listeners: dict[str, Callable[[int, Any], None]] = {}
+        self._batches: dict[int, list[tuple[str, Any]]] = {}
         for age in (1, 2):
             while self._receive((self._tag - age) % _TAGS) is not None:
                 pass
@@ -38,11 +40,19 @@ class Channel:
 
     def tell(self, ranks: Iterable[int], kind: str, data: Any = None) -> None:
         """Never blocks. `data` is of built-in types, which marshal much faster than they pickle."""
-        note = marshal.dumps((kind, data))
+        if self._batches:
+            self._send_batches()
         for rank in ranks:
-            request = raw.isend(self.comm, note, rank, self._tag)
-            if not raw.test(request):
-                raw.keep_until_done(request)
+            self._send(rank, [(kind, data)])
+
+    def tell_later(self, rank: int, kind: str, data: Any) -> None:
+        """Like `tell`, but it goes with others, when we next tell or listen.
+
+        MPICH holds each note against all receives that its rank has posted, on any communicator.
+        """
+        self._batches.setdefault(rank, []).append((kind, data))
+        if len(self._batches[rank]) >= _MAX_BATCH:
+            self._send_batches()
 
     def communicator_for(self, group: MPI.Group) -> MPI.Intracomm:
         """Collective over `group`. Open MPI sends this call's tag as that of an ordinary
@@ -55,12 +65,24 @@ class Channel:
             pass
 
     def take_one(self) -> bool:
-        """Like `drain`, for one note. False if none has arrived."""
-        if (note := self._receive(self._tag)) is None:
+        """Like `drain`, for what one rank has sent at once. False if none has arrived."""
+        if self._batches:
+            self._send_batches()
+        if (batch := self._receive(self._tag)) is None:
             return False
-        kind, data = marshal.loads(note)
-        self._listeners[kind](self._status.source, data)
+        source = self._status.Get_source()
+        for kind, data in marshal.loads(batch):
+            self._listeners[kind](source, data)
         return True
+
+    def _send_batches(self) -> None:
+        while self._batches:
+            self._send(*self._batches.popitem())
+
+    def _send(self, rank: int, batch: list[tuple[str, Any]]) -> None:
+        request = raw.isend(self.comm, marshal.dumps(batch), rank, self._tag)
+        if not raw.test(request):
+            raw.keep_until_done(request)
 
     def _receive(self, tag: int) -> bytearray | None:
         status = self._status

@@ -65,7 +65,12 @@ class Matcher:
         channel.listen("unsent", self._on_retraction)
 
     def announce(
-        self, send: Operation, signature: Signature | None, head: bytes, is_ready: bool
+        self,
+        send: Operation,
+        signature: Signature | None,
+        head: bytes,
+        is_ready: bool,
+        is_one_of_many: bool,
     ) -> None:
         """Send the note for a message, just before the message itself."""
         assert send.envelope is not None
@@ -87,7 +92,11 @@ class Matcher:
             from_fixture,
             ready_at,
         )
-        self._channel.tell((peer,), "sent", (sent, head, send.comm.alias))  # type: ignore[arg-type]
+        assert peer is not None
+        if is_one_of_many:
+            self._channel.tell_later(peer, "sent", (sent, head, send.comm.alias))
+        else:
+            self._channel.tell((peer,), "sent", (sent, head, send.comm.alias))
 
     def retract(self, envelope: Envelope, serial: int) -> None:
         key, peer, tag = envelope

@@ -126,7 +126,9 @@ class Waiting:
             for polls in itertools.count(1):
                 if blocked.deadlock is None and poll():
                     return
-                self._lose_patience(blocked, operations)
+                if operations and seconds() - blocked.since > PATIENCE_SECONDS:
+                    self._lose_patience(operations)
+                    operations = ()
                 self.tick(blocked)
                 self.unlocked(sleep, 0 if polls % _POLLS_A_NAP else _NAP_SECONDS)
         finally:
@@ -159,10 +161,8 @@ class Waiting:
             self._board.publish(None)
             self.channel.drain()  # a deadlock of held sends may be what ended the wait
 
-    def _lose_patience(self, blocked: BlockedThread, operations: Sequence[Operation]) -> None:
-        if seconds() - blocked.since < PATIENCE_SECONDS:
-            return
-        if any(each.is_held for each in operations):
+    def _lose_patience(self, operations: Sequence[Operation]) -> None:
+        if any(each.is_held and not each.is_ready() for each in operations):
             self._patience_left -= 1
             why = f"a send went ahead after waiting {PATIENCE_SECONDS:g} s for its receiver"
             self.findings.stand_down("deadlock", why)
