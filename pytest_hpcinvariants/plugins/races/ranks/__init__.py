@@ -7,13 +7,14 @@ On each rank, `raced_on_ranks` repeats the test for as long as the controller as
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-from pytest_hpcinvariants.findings import Report, finding_from_json
-from pytest_hpcinvariants.plugins.checks import register_judge
+from pytest_hpcinvariants.findings import InvariantWarning, Report, finding_from_json
+from pytest_hpcinvariants.plugins.checks import checks_for, register_judge
 from pytest_hpcinvariants.plugins.options import refuse_late_marker
 from pytest_hpcinvariants.plugins.races.keys import REPLAY, SEARCH_ALL
 from pytest_hpcinvariants.plugins.races.marker import read_marker
@@ -89,4 +90,12 @@ def _begin_conversation(item: pytest.Item, ranks: Ranks) -> Conversation:
 
 def _report_findings(item: pytest.Item, by_rank: dict[int, Any]) -> Report:
     """A search in the teardown phase sends its finding this way, so that the call phase fails."""
-    return Report([finding_from_json(finding) for finding in by_rank.values()])
+    report = Report([finding_from_json(finding) for finding in by_rank.values()])
+    if not report.ok or "error" in (item.config.getoption("pythonwarnings", None) or ()):
+        return report
+    # A suite's own `filterwarnings = error` was not written with our warnings in mind.
+    with warnings.catch_warnings():
+        if all(category is not InvariantWarning for _, _, category, _, _ in warnings.filters):
+            warnings.simplefilter("always", InvariantWarning)
+        checks_for(item).enforce(report)
+    return Report()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_hpcinvariants.findings import is_ignored
+from pytest_hpcinvariants.findings import BUILT_IN_RULES, is_ignored
 from pytest_hpcinvariants.plugins.mpi.marker import spec_of
 from pytest_hpcinvariants.plugins.races.keys import REPLAY, token_id
 from pytest_hpcinvariants.plugins.races.marker import read_marker
@@ -22,6 +22,6 @@ def begin_conversation(item: pytest.Item, ranks: Ranks) -> RaceConversation:
         token_id(item),
         replay=None if token is None else token.plan,
         is_unmarked=settings is None and token is None,
-        allows_strays=is_ignored("unreceived-message"),
+        ignored=frozenset(filter(is_ignored, BUILT_IN_RULES)),
         timeout=spec_of(item).timeout,
     )

@@ -10,7 +10,7 @@ BUGS = {
     "probe_then_receive": ("deadline-race", "Message truncated"),
     "waitany_index": ("deadline-race", "Waitany(requests)"),
     "first_of_some": ("deadline-race", "took the messages of ranks 1-2"),
-    "ring_shift": ("deadlock", "rank 2 waits for its send to rank 0, at protocols.py:"),
+    "ring_shift": ("deadlock", "rank 2 waits for its send to rank 0 at protocols.py:"),
     "drain_after_barrier": ("deadline-race", 'said "not yet"'),
     "cancelled_listener": ("deadlock", "Cancel came too late"),
     "stale_reply": ("deadline-race", "rank 1's message is late"),

@@ -17,7 +17,6 @@ from pytest_hpcinvariants.races.backends.ranks.controller.choices import Steerin
 from pytest_hpcinvariants.races.backends.ranks.controller.explorer import RankExplorer
 from pytest_hpcinvariants.races.backends.ranks.controller.judging import describe_departures
 from pytest_hpcinvariants.races.backends.ranks.controller.schedule import RankSchedule
-from pytest_hpcinvariants.races.runtime import timeline
 from pytest_hpcinvariants.races.search.choices import Plan
 from pytest_hpcinvariants.races.settings import RaceSettings
 from pytest_hpcinvariants.units import format_duration
@@ -54,13 +53,14 @@ class RaceConversation:
     test_id: str
     replay: Plan | None = None
     is_unmarked: bool = False
-    allows_strays: bool = False
+    #: The rules that the test ignores.
+    ignored: frozenset[str] = frozenset()
     #: The test's time limit, in seconds.
     timeout: float = math.inf
 
     def __post_init__(self) -> None:
         self._explorer = explorer = RankExplorer(
-            self._new_schedule, self.settings, self.test_id, self.is_unmarked, self.allows_strays
+            self._new_schedule, self.settings, self.test_id, self.is_unmarked, self.ignored
         )
         self._runs = explorer.search() if self.replay is None else explorer.replay(self.replay)
         self._schedule: RankSchedule | None = None
@@ -93,8 +93,8 @@ class RaceConversation:
         if schedule is None or self._is_over:
             return None
         heading = f"The race search was running the test {describe_departures(schedule)}"
-        rows = schedule.story.rows()
-        story = [f"{heading}:", timeline.draw(rows)] if rows else [f"{heading}."]
+        timeline = schedule.story.draw()
+        story = [f"{heading}:", timeline] if timeline else [f"{heading}."]
         return "\n\n".join([*story, self._explorer.token(schedule).advice()])
 
     def _open(self, rank: int, step: protocol.Step) -> None:

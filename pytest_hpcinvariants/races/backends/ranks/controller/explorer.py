@@ -74,7 +74,8 @@ class RankExplorer:
     test_id: str
     #: As under `--hpc-races`: the test has passed as usual, and its author asked for no search.
     is_unmarked: bool = False
-    allows_strays: bool = False
+    #: The rules that the test ignores.
+    ignored: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         self.outcome = RankOutcome()
@@ -228,7 +229,7 @@ class RankExplorer:
         schedule = self.new_schedule(steering)
         yield schedule
         self._had_choice |= schedule.story.had_choice
-        return _Tried(schedule, judge(schedule, self.allows_strays))
+        return _Tried(schedule, judge(schedule, self.ignored))
 
     def _count(self, tried: _Tried) -> None:
         self.outcome.schedules += 1

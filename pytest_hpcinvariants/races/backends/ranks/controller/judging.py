@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import dataclasses
 import linecache
+from collections.abc import Container
 
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.races.backends.ranks.controller.schedule import RankSchedule
 from pytest_hpcinvariants.races.backends.ranks.controller.story import Deed, RankError, Standstill
-from pytest_hpcinvariants.races.runtime import timeline
 from pytest_hpcinvariants.wording import plural
 
 _MAX_LINES = 12
@@ -37,8 +37,8 @@ class RankJudgement:
         return None if self.cause is None else "deadline-race"
 
 
-def judge(schedule: RankSchedule, allows_strays: bool) -> RankJudgement:
-    """Judge a schedule that is over."""
+def judge(schedule: RankSchedule, ignored: Container[str]) -> RankJudgement:
+    """Judge a schedule that is over. A deadlock or a stray that is `ignored` ends no search."""
     story = schedule.story
     if story.standstill is not None and story.standstill.rule == "uncontrolled":
         return RankJudgement(story.standstill)
@@ -50,11 +50,11 @@ def judge(schedule: RankSchedule, allows_strays: bool) -> RankJudgement:
             return RankJudgement(error)
     if honest:
         return RankJudgement(timed_out=True)
-    if story.standstill is None and story.strays and not allows_strays:
+    if story.standstill is None and story.strays and "unreceived-message" not in ignored:
         reason = f"{plural(len(story.strays), 'message')} sent and never received"
         rule = "deadline-race" if schedule.steering.departures else "unreceived-message"
         return RankJudgement(Standstill(rule, reason, story.strays))
-    return RankJudgement(story.standstill)
+    return RankJudgement(None if "deadlock" in ignored else story.standstill)
 
 
 def explain(schedule: RankSchedule, cause: RankCause, replay: str) -> Finding:
@@ -62,29 +62,33 @@ def explain(schedule: RankSchedule, cause: RankCause, replay: str) -> Finding:
     departures = describe_departures(schedule)
     if isinstance(cause, RankError):
         rule, deed = "deadline-race", cause.deed
-        rows = schedule.story.rows(until=deed.order)
         where = f"Raised on rank {deed.rank} at {deed.origin}, {departures}:"
-        parts = [cause.text, where, timeline.draw(rows), *_advice(schedule, cause)]
+        parts = [
+            cause.text,
+            where,
+            schedule.story.draw(until=deed.order),
+            *_advice(schedule, cause),
+        ]
     else:
-        rule, deed, rows = cause.rule, cause.ranks[0], schedule.story.rows()
+        rule, deed, timeline = cause.rule, cause.ranks[0], schedule.story.draw()
         lines = [_describe(each) for each in cause.ranks[:_MAX_LINES]]
         if len(cause.ranks) > _MAX_LINES:
             lines.append(f"  and {len(cause.ranks) - _MAX_LINES} more")
         parts = [f"{cause.reason}:", "\n".join(lines), cause.advice]
-        parts += [f"How it got there, {departures}:", timeline.draw(rows)] if rows else []
+        parts += [f"How it got there, {departures}:", timeline] if timeline else []
     message = "\n\n".join(filter(None, [*parts, *_explain_model(schedule, rule), replay]))
     location = str(deed.origin) if deed.origin.file else None
     return Finding(rule, message, ranks=(deed.rank,), location=location)
 
 
 def describe_departures(schedule: RankSchedule) -> str:
-    """As in "with 1 choice made otherwise than in the plain run, and 1 deadline injected"."""
+    """As in "with 1 choice made differently and 1 deadline injected"."""
     steering = schedule.steering
     others = [c for c in steering.departures if c.price == "free" and c is not steering.unbuffered]
     injected = schedule.clock.injected
     parts = [
         "sends not buffered" * (not steering.buffers_sends),
-        f"{plural(len(others), 'choice')} of MPI's made another way" * bool(others),
+        f"{plural(len(others), 'choice')} made differently" * bool(others),
         f"{plural(len(injected), 'deadline')} injected" * bool(injected),
     ]
     return f"with {' and '.join(filter(None, parts))}" if any(parts) else "in the plain schedule"
@@ -100,12 +104,14 @@ def _is_honest(error: RankError, schedule: RankSchedule) -> bool:
     if error.waited_for is None:
         return bool(clock.injected) or schedule.story.had_delay
     others_were_slow = bool(clock.injected_ranks - {error.deed.rank})
-    return others_were_slow or any(request.came_unnoticed() for request in error.waited_for)
+    return others_were_slow or error.waited_for.was_only_late()
 
 
 def _advice(schedule: RankSchedule, error: RankError) -> list[str]:
     if error.kind == "timeout" and error.waited_for and schedule.steering.departures:
-        waited_for = ", ".join(dict.fromkeys(each.description for each in error.waited_for))
+        waited_for = ", ".join(
+            dict.fromkeys(each.description for each in error.waited_for.requests)
+        )
         return [
             f"This is no honest timeout: the rank waited for {waited_for}, and none was coming."
         ]
@@ -133,5 +139,5 @@ def _explain_model(schedule: RankSchedule, rule: str) -> list[str]:
 
 def _describe(deed: Deed) -> str:
     source = linecache.getline(deed.origin.file, deed.origin.line).strip()
-    place = f", at {deed.origin}: {source}" if deed.origin.file else ""
+    place = f" at {deed.origin}: {source}" if deed.origin.file else ""
     return f"  rank {deed.rank} {deed.action}{place}"

@@ -43,6 +43,7 @@ from pytest_hpcinvariants.races.backends.ranks.controller.questions import (
 )
 from pytest_hpcinvariants.races.backends.ranks.controller.story import (
     Deed,
+    LongWait,
     RankError,
     Story,
     mark_match,
@@ -103,7 +104,7 @@ class FollowedRank:
         #: Stands for all its progress so far.
         self.checksum = 0
         #: What it polled for when time last ran out by itself, if nothing has come since.
-        self.waited_for: list[PostedRequest] | None = None
+        self.waited_for: LongWait | None = None
         #: Whether the clock jumps at its latest answer, and the time before that.
         self.jump: Choice | None = None
         self.jump_from = 0

@@ -85,7 +85,7 @@ class RankSchedule:
                 self.unfinished.discard(number)
                 self.story.drew_random |= step.drew_random
             if isinstance(step, protocol.RefusalStep):
-                self.refuse([Deed(rank.past.order, number, step.origin, step.what)])
+                self._refuse(Deed(rank.past.order, number, step.origin, step.what))
             elif self.story.standstill is None:
                 rank.steps.append(step)
         self.go_on()
@@ -105,11 +105,12 @@ class RankSchedule:
                 return
             despite_running = False
 
-    def refuse(self, ranks: list[Deed]) -> None:
+    def _refuse(self, deed: Deed) -> None:
         """End the schedule as uncontrolled. That explains any other way in which it ended."""
         if self.story.standstill is None or self.story.standstill.rule != "uncontrolled":
-            reason = f"rank {ranks[0].rank} {ranks[0].action}"
-            self._halt(Standstill("uncontrolled", reason, ranks, _UNCONTROLLED_ADVICE))
+            reason = f"rank {deed.rank} {deed.action}"
+            where = [deed._replace(action="stands")]
+            self._halt(Standstill("uncontrolled", reason, where, _UNCONTROLLED_ADVICE))
 
     def stop_ranks(self) -> None:
         """Have the ranks unwind the test, unless they have been told to already."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 from pytest_hpcinvariants.races.backends.ranks.controller.choices import NO, Choice
@@ -13,7 +14,7 @@ from pytest_hpcinvariants.races.backends.ranks.controller.questions import (
 )
 from pytest_hpcinvariants.races.backends.ranks.protocol import ErrorKind
 from pytest_hpcinvariants.races.runtime.origins import Origin
-from pytest_hpcinvariants.races.runtime.timeline import MARK, TimelineRow
+from pytest_hpcinvariants.races.runtime.timeline import MARK, TimelineRow, draw
 
 
 class Deed(NamedTuple):
@@ -29,6 +30,18 @@ class Deed(NamedTuple):
         return TimelineRow(f"rank {self.rank}", self.origin, self.action)
 
 
+class LongWait(NamedTuple):
+    """What a rank polled for while time ran out by itself."""
+
+    requests: list[PostedRequest]
+    #: Whether another rank was still computing then, so that they might yet have come.
+    had_hope: bool
+
+    def was_only_late(self) -> bool:
+        """Ask it when the schedule is over."""
+        return self.had_hope and any(request.came_unnoticed() for request in self.requests)
+
+
 @dataclasses.dataclass
 class RankError:
     """An exception that ended the test, or one of its fixtures, on a rank."""
@@ -36,8 +49,7 @@ class RankError:
     deed: Deed
     text: str
     kind: ErrorKind
-    #: What the rank polled for while time ran out by itself, or None if it did not.
-    waited_for: list[PostedRequest] | None
+    waited_for: LongWait | None
     #: Whether it came straight from a time limit in test code.
     follows_guard: bool
 
@@ -67,10 +79,11 @@ class Story:
         self.had_delay = False
         self.drew_random = False
 
-    def rows(self, until: int | None = None) -> list[TimelineRow]:
-        """The timeline, up to a logical time."""
+    def draw(self, until: float = math.inf) -> str:
+        """The timeline up to a logical time, with a column for each rank. Empty if it is."""
         deeds = sorted(self.deeds, key=lambda deed: deed[:2])
-        return [deed.row() for deed in deeds if until is None or deed.order <= until]
+        rows = [deed.row() for deed in deeds if deed.order <= until]
+        return draw(rows, order=lambda name: (len(name), name)) if rows else ""
 
 
 def mark_match(choice: Choice) -> str | None:

@@ -13,7 +13,7 @@ from pytest_hpcinvariants.races.backends.ranks.controller.clock import (
     read_jump,
 )
 from pytest_hpcinvariants.races.backends.ranks.controller.ranks import FollowedRank
-from pytest_hpcinvariants.races.backends.ranks.controller.story import Story
+from pytest_hpcinvariants.races.backends.ranks.controller.story import LongWait, Story
 from pytest_hpcinvariants.races.runtime.timeline import MARK
 from pytest_hpcinvariants.units import format_duration
 
@@ -77,7 +77,8 @@ class Timekeeper:
         self._story.had_delay |= bool(held)
         if not held and not is_due and (is_deadline or rank.loop.is_counting) and rank.loop.refused:
             polls = rank.loop.refused.values()
-            rank.waited_for = [request for poll in polls for request in poll.question.requests]
+            requests = [request for poll in polls for request in poll.question.requests]
+            rank.waited_for = LongWait(requests, any(map(_is_computing, self._ranks)))
         self._advance(time, is_injected)
         if is_deadline:
             self.stir(rank)
@@ -160,3 +161,8 @@ class Timekeeper:
     def _has_failed(self) -> bool:
         """After a failure nobody is left to time out: that would only be its consequence."""
         return any(error.kind != "timeout" for error in self._story.errors)
+
+
+def _is_computing(rank: FollowedRank) -> bool:
+    is_asleep = rank.stop is not None and isinstance(rank.stop.step, protocol.SleepStep)
+    return is_asleep and not rank.loop.refused
