@@ -11,7 +11,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pytest_hpcinvariants.buffers.blocks import boxes, cut, digest_text
-from pytest_hpcinvariants.buffers.containers.changes import Change, compare_leaves, describe_changes
+from pytest_hpcinvariants.buffers.containers.changes import (
+    Change,
+    compare_leaves,
+    describe_changes,
+    exact_paths,
+)
 from pytest_hpcinvariants.buffers.containers.leaves import Dense, Leaf, Value, single_array
 from pytest_hpcinvariants.buffers.containers.walk import leaves_of_result
 from pytest_hpcinvariants.buffers.differences import Differences, name_of
@@ -57,9 +62,11 @@ def check_same_on_all_ranks(values: Any, comm: MPI.Intracomm, tolerance: Toleran
 
     by_rank: list[dict[str, _Outline]] = comm.allgather(outlines)
     changes, odd_ranks = [], set[int]()
+    exact = set().union(*comm.allgather(exact_paths(leaves)))
     for path in dict.fromkeys(path for each in by_rank for path in each):
         of_path = [each.get(path, _Outline()) for each in by_rank]
-        found = _compare_forms(of_path) or _compare_contents(leaves[path], of_path, comm, tolerance)
+        allowed = Tolerance() if path in exact else tolerance
+        found = _compare_forms(of_path) or _compare_contents(leaves[path], of_path, comm, allowed)
         if found:
             headline, details, odd = found
             changes.append(Change(path, headline, details))

@@ -22,7 +22,8 @@ _TWO_DIGITS_UP = decimal.Context(prec=2, rounding=decimal.ROUND_UP)
 class Tolerance:
     """An item passes if `abs(actual - reference) <= atol + rtol * abs(reference)`.
 
-    With neither bound, and for items that are no numbers, not one bit may differ.
+    With neither bound, and for items that are no numbers, not one bit may differ. Of a record,
+    only the fields of floats may.
     """
 
     rtol: float | None = None
@@ -49,12 +50,22 @@ class Tolerance:
         if has_mask(reference) or has_mask(actual):
             masks_differ = bits_differ(mask_of(reference), mask_of(actual))
             return np.asarray(masks_differ | self.exceeded(visible(reference), visible(actual)))
-        if self.bitwise or not is_numeric(actual.dtype):
+        if self.bitwise or not (is_numeric(actual.dtype) or has_floats(actual.dtype)):
             return bits_differ(reference, actual)
+        if not is_numeric(actual.dtype):
+            return self._exceeded_in_a_field(np.asarray(reference), np.asarray(actual))
         with np.errstate(all="ignore"):
             apart, size = distance(reference, actual), magnitude(reference)
             allowed = (self.atol or 0.0) + (self.rtol or 0.0) * size
             return np.asarray(~((apart == 0) | ((apart <= allowed) & np.isfinite(size))))
+
+    def _exceeded_in_a_field(self, reference: Array, actual: Array) -> Array:
+        marked = np.zeros(actual.shape, bool)
+        for name in actual.dtype.names or ():
+            differ = self.exceeded if has_floats(actual.dtype[name]) else bits_differ
+            in_field = differ(reference[name], actual[name])
+            marked |= in_field.any(axis=tuple(range(actual.ndim, in_field.ndim)))
+        return marked
 
     def __str__(self) -> str:
         return "bitwise" if self.bitwise else f"by more than {self.as_keywords()}"
@@ -109,6 +120,14 @@ class Margin:
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" or ml_name(dtype) is not None
+
+
+def has_floats(dtype: np.dtype[Any]) -> bool:
+    """True for floats and complex numbers of any width, and for records that hold some."""
+    dtype = dtype.base
+    if name := ml_name(dtype):
+        return "int" not in name
+    return dtype.kind in "fc" or any(has_floats(dtype[field]) for field in dtype.names or ())
 
 
 def magnitude(values: Array) -> Array:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from pytest_hpcinvariants.buffers.containers.leaves import EMPTY, Dense, Leaf, L
 from pytest_hpcinvariants.buffers.differences import Differences
 from pytest_hpcinvariants.buffers.memory import Array
 from pytest_hpcinvariants.buffers.regions import Region
-from pytest_hpcinvariants.buffers.tolerances import Margin, Tolerance
+from pytest_hpcinvariants.buffers.tolerances import Margin, Tolerance, has_floats, is_numeric
 from pytest_hpcinvariants.wording import plural
 
 MAX_IN_DETAIL = 4
@@ -44,8 +44,29 @@ class Change:
 
 
 def changes_between(old: Leaves, new: Leaves, tolerance: Tolerance) -> list[Change]:
-    changed = (compare_leaves(p, old[p], leaf, tolerance) for p, leaf in new.items() if p in old)
-    return [*added_and_removed(old, new), *filter(None, changed)]
+    changes, exact = list(added_and_removed(old, new)), exact_paths(new)
+    for path, leaf in new.items():
+        allowed = Tolerance() if path in exact else tolerance
+        if path in old and (change := compare_leaves(path, old[path], leaf, allowed)):
+            if path in exact and change.items:
+                change.margin = None
+                change.headline += "" if tolerance.bitwise else ", to which no tolerance applies"
+            changes.append(change)
+    return changes
+
+
+def exact_paths(leaves: Leaves) -> set[str]:
+    """The arrays that must be equal whatever the tolerance.
+
+    Beside floats, integers are indices, counts and flags, for which the tolerance is not meant.
+    """
+    dtypes = {path: leaf.dtype for path, leaf in leaves.items() if not isinstance(leaf, Value)}
+    numbers = (leaf.number for leaf in leaves.values() if isinstance(leaf, Value))
+    if any(map(has_floats, dtypes.values())) or any(
+        isinstance(n, float | complex) for n in numbers
+    ):
+        return {path for path, dtype in dtypes.items() if not has_floats(dtype)}
+    return {path for path, dtype in dtypes.items() if not is_numeric(dtype)}
 
 
 def added_and_removed(old: Mapping[str, _Described], new: Leaves) -> Iterator[Change]:
@@ -70,7 +91,7 @@ def compare_leaves(
         return _compare_values(path, old, new, tolerance)
     if isinstance(old, Dense) and isinstance(new, Dense) and alike(old.array, new.array, tolerance):
         found = compare(old.array, new.array, tolerance, ignored, new.label)
-    elif isinstance(old, Sparse) and isinstance(new, Sparse) and _alike_sparse(old, new, tolerance):
+    elif isinstance(old, Sparse) and isinstance(new, Sparse) and alike(old, new, tolerance):
         found = _compare_sparse(old, new, tolerance)
     else:
         return replaced(path, old, new)
@@ -85,9 +106,11 @@ def replaced(path: str, old: _Described, new: _Described) -> Change:
     return Change(path, f"was ({old.describe()}) and is now ({new.describe()})")
 
 
-def alike(old: Array, new: Array, tolerance: Tolerance | None) -> bool:
+def alike(old: Array | Sparse, new: Array | Sparse, tolerance: Tolerance | None) -> bool:
     """True if the two can be compared item by item."""
-    return old.shape == new.shape and _same_type(old.dtype, new.dtype, tolerance)
+    # A stored file may come from a machine of the other byte order.
+    is_equivalent = tolerance is not None and np.can_cast(old.dtype, new.dtype, "equiv")
+    return old.shape == new.shape and (old.dtype == new.dtype or is_equivalent)
 
 
 def describe_changes(name: str, changes: Sequence[Change]) -> str:
@@ -97,15 +120,6 @@ def describe_changes(name: str, changes: Sequence[Change]) -> str:
     if len(changes) > _MAX_LISTED:
         listed.append(f"... and {plural(len(changes) - _MAX_LISTED, 'more change')}")
     return "\n\n".join(filter(None, [*shown, "\n".join(listed)]))
-
-
-def _same_type(old: np.dtype[Any], new: np.dtype[Any], tolerance: Tolerance | None) -> bool:
-    # A stored file may come from a machine of the other byte order.
-    return old == new or (tolerance is not None and np.can_cast(old, new, "equiv"))
-
-
-def _alike_sparse(old: Sparse, new: Sparse, tolerance: Tolerance | None) -> bool:
-    return old.shape == new.shape and _same_type(old.entries.dtype, new.entries.dtype, tolerance)
 
 
 def _compare_values(

@@ -17,6 +17,7 @@ from pytest_hpcinvariants.buffers.differences import Label, describe, dtype_name
 from pytest_hpcinvariants.buffers.memory import Array
 
 _SPELT_BY_REPR = (numbers.Number, bytes, range, slice, np.dtype, np.generic, datetime.timedelta)
+_PANDAS_VALUES = ("Period", "Interval", "NAType")
 
 
 @dataclasses.dataclass(slots=True)
@@ -26,6 +27,10 @@ class Dense:
     array: Array
     #: Gives the coordinates of an index, if the array has any.
     label: Label | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype
 
     def describe(self) -> str:
         return describe(self.array)
@@ -47,8 +52,12 @@ class Sparse:
     positions: Array
     entries: Array
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.entries.dtype
+
     def describe(self) -> str:
-        return f"sparse {dtype_name(self.entries.dtype)}, shape {self.shape}"
+        return f"sparse {dtype_name(self.dtype)}, shape {self.shape}"
 
     def digest(self) -> bytes:
         return digest(self.positions) + digest(self.entries)
@@ -108,7 +117,12 @@ def spell(thing: Any) -> str | None:
     if isinstance(thing, tuple | list):
         items = [spell(item) for item in thing]
         return None if None in items else f"({', '.join(map(str, items))}{',' * (len(items) == 1)})"
-    if hasattr(type(thing), "isoformat"):  # Dates and times, also those of pandas and cftime.
+    if isinstance(thing, type):  # As in `dtype=np.float32`.
+        return thing.__name__ if issubclass(thing, numbers.Number | np.generic) else None
+    if type(thing).__name__ in _PANDAS_VALUES and type(thing).__module__.startswith("pandas"):
+        return str(thing)
+    # Dates and times, also those of pandas and cftime. A dataclass may hold more than its date.
+    if hasattr(type(thing), "isoformat") and not dataclasses.is_dataclass(thing):
         return str(thing.isoformat())
     return None
 

@@ -84,7 +84,7 @@ def _coordinates(array: Any, index: tuple[int, ...]) -> str:
 def _data_frame(frame: Any) -> Contents:
     is_unique = frame.columns.is_unique
     for position, (name, column) in enumerate(frame.items()):
-        to_column = key_step(_pandas_value(name)) if is_unique else f".iloc[:, {position}]"
+        to_column = key_step(name) if is_unique else f".iloc[:, {position}]"
         yield from ((to_column + step, content) for step, content in _column(column))
     yield from {".index": frame.index, ".columns": frame.columns}.items()
     yield from _unless_empty(attrs=frame.attrs)
@@ -93,7 +93,7 @@ def _data_frame(frame: Any) -> Contents:
 def _series(series: Any) -> Contents:
     yield from _column(series)
     yield ".index", series.index
-    yield from _unless_empty(name=_pandas_value(series.name), attrs=series.attrs)
+    yield from _unless_empty(name=series.name, attrs=series.attrs)
 
 
 def _column(series: Any) -> Contents:
@@ -113,12 +113,13 @@ def _index(index: Any) -> Contents:
 
 
 def _pandas_array(array: Any) -> Contents:
-    dtype = getattr(array.dtype, "numpy_dtype", array.dtype)
+    is_sparse = hasattr(array, "sp_values")
+    dtype = array.dtype.subtype if is_sparse else getattr(array.dtype, "numpy_dtype", array.dtype)
     if not isinstance(dtype, np.dtype) or dtype.kind in "OU":
         # A missing string is None, NaN or NA, depending on the version of pandas.
         items = array.to_numpy(dtype=object, copy=True)
         items[np.asarray(array.isna())] = None
-        yield "", np.frompyfunc(_pandas_value, 1, 1)(items)
+        yield "", items
     elif type(getattr(array.dtype, "na_value", None)).__name__ == "NAType":  # such as Int64
         zero = np.zeros((), dtype)[()]
         yield "", with_mask(array.to_numpy(dtype, na_value=zero), np.asarray(array.isna()))
@@ -127,10 +128,6 @@ def _pandas_array(array: Any) -> Contents:
     if hasattr(array, "categories"):
         yield ".dtype.categories", array.categories
         yield ".dtype.ordered", array.ordered
-
-
-def _pandas_value(value: Any) -> Any:
-    return str(value) if type(value).__name__ in ("Period", "Interval") else value
 
 
 def _scipy_sparse(matrix: Any) -> Contents:

@@ -5,11 +5,7 @@ Nothing is skipped: what cannot be compared is refused, and the error gives its 
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-import functools
-import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,9 +23,9 @@ from pytest_hpcinvariants.buffers.containers.leaves import (
 from pytest_hpcinvariants.buffers.containers.libraries import (
     Contents,
     Labelled,
-    key_step,
     library_contents,
 )
+from pytest_hpcinvariants.buffers.containers.standard import standard_contents
 from pytest_hpcinvariants.buffers.differences import name_of
 from pytest_hpcinvariants.buffers.memory import Array, FreedMemoryError
 from pytest_hpcinvariants.buffers.tensors import is_array, read_array
@@ -71,7 +67,8 @@ def leaves_of(container: Any) -> Leaves:
     walk.visit("", container)
     root = walk.leaves.get("")
     if isinstance(root, Value) and root is not EMPTY and not _registered_for(container):
-        raise UnreadableError("", "", _not_readable(container))
+        reason = f"a {type(container).__name__} is not a buffer: pass an array or a container"
+        raise UnreadableError("", "", f'{reason}, such as {{"name": value}}')
     return walk.leaves
 
 
@@ -131,38 +128,13 @@ def _look_into(thing: Any) -> Leaf | Contents:
     if listed := library_contents(thing):
         return listed
     # Before `is_array` asks for attributes, which a dict of settings may take for its keys.
-    if not hasattr(type(thing), "__dlpack__") and (listed := _standard_contents(thing)):
+    if not hasattr(type(thing), "__dlpack__") and (listed := standard_contents(thing)):
         return listed
     if is_array(thing):
         return Dense(read_array(thing))
     if hasattr(type(thing), "__array__"):  # such as a dataset of h5py or an array of dask
         return iter([("", np.asanyarray(thing))])
     raise TypeError(_not_readable(thing))
-
-
-def _standard_contents(thing: Any) -> Contents | None:
-    if dataclasses.is_dataclass(type(thing)):
-        return _attributes(thing, [field.name for field in dataclasses.fields(thing)])
-    if hasattr(type(thing), "__attrs_attrs__"):
-        return _attributes(thing, [field.name for field in thing.__attrs_attrs__])
-    if isinstance(thing, types.SimpleNamespace):
-        return _attributes(thing, [])
-    if isinstance(thing, tuple) and hasattr(thing, "_fields"):
-        return _attributes(thing, list(thing._fields))
-    if isinstance(thing, Mapping):
-        return ((key_step(key), content) for key, content in thing.items())
-    if isinstance(thing, list | tuple | collections.deque):
-        return ((f"[{i}]", content) for i, content in enumerate(thing))
-    return None
-
-
-def _attributes(thing: Any, fields: list[str]) -> Contents:
-    """The declared fields, and any others that were set, as by `__post_init__`."""
-    for name in dict.fromkeys([*fields, *getattr(thing, "__dict__", ())]):
-        # A cached property appears when it is first read, and reading is no change.
-        is_cache = isinstance(getattr(type(thing), name, None), functools.cached_property)
-        if not is_cache and hasattr(thing, name):
-            yield f".{name}", getattr(thing, name)
 
 
 def _texts(array: Array) -> Array:

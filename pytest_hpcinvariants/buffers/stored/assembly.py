@@ -109,7 +109,7 @@ class Assembly:
         self.slab_dtype = packed_dtype(self.dtype) if self.has_mask else self.dtype
         #: Each rank's bounds, as `Part.bounds` gives them. An empty part has `()`.
         self.bounds = self._on_all_ranks(self._place)
-        self._items_given = sum(offer.size for offer in offers.values())
+        self.items_given = sum(offer.size for offer in offers.values())
         self._slab_items = self._choose_slab(max(offer.size for offer in offers.values()))
 
     def stream(self, consume: Callable[[Iterator[Slab]], T]) -> T:
@@ -175,7 +175,7 @@ class Assembly:
 
     def _choose_slab(self, largest_part: int) -> int:
         """So few items that rank 0's work on them takes less memory than a part does."""
-        copies = 4 * math.ceil(self._items_given / math.prod(self.shape))
+        copies = 4 * math.ceil(self.items_given / math.prod(self.shape))
         bytes_an_item = copies * self.slab_dtype.itemsize + _WORKING_BYTES
         fewest, most = _SLAB_ITEMS
         return min(max(largest_part * self.dtype.itemsize // bytes_an_item // 2, fewest), most)

@@ -34,6 +34,9 @@ __tracebackhide__ = True
 
 T = TypeVar("T")
 
+#: A larger gap is not searched for: one wild index would make that take for ever.
+_MAX_GAP = 2**24
+
 
 class DistributedResult:
     """A global array, of which each rank holds a part."""
@@ -45,7 +48,15 @@ class DistributedResult:
         self.has_the_files = assembly.is_rank_0
 
     def compare(self, path: Path) -> Comparison:
-        comparison = self._assembly.stream(functools.partial(self._compare, path))
+        given, size = self._assembly.items_given, math.prod(self._assembly.shape)
+        if size - given > _MAX_GAP:
+            problem = (
+                f"has a gap: the parts hold only {given:,} of its {size:,} items. "
+                "Look for a wrong index in part=, or a wrong shape="
+            )
+            comparison = Comparison(problem=problem, is_malformed=True)
+        else:
+            comparison = self._assembly.stream(functools.partial(self._compare, path))
         if comparison.problem:
             form = f"{dtype_name(self._assembly.dtype)}, shape {self._assembly.shape}"
             comparison.problem = f"({form}) {comparison.problem}"

@@ -49,7 +49,8 @@ class Part:
         if (selected := tuple(map(len, taken))) != self._array.shape:
             raise ValueError(
                 f"part= selects shape {selected} of the whole {shape}, but the array has shape "
-                f"{self._given_shape}. If it has ghost cells, pass its interior"
+                f"{self._given_shape}. If it has ghost cells, pass its interior. If the index "
+                "overshoots the end or counts from it, give the global shape="
             )
         for axis, indices in enumerate(taken):
             order = None
@@ -105,7 +106,7 @@ def _entry(entry: Any, axes: int) -> int | Taken:
     if indices.dtype.kind in "iu" and indices.ndim == 0:
         return int(indices)
     if indices.dtype.kind == "b" and indices.ndim == 1:
-        return np.flatnonzero(indices)
+        return indices
     if indices.dtype.kind in "iu" and indices.ndim in (1, axes) and indices.size in indices.shape:
         return indices.reshape(-1)
     raise TypeError(
@@ -115,6 +116,8 @@ def _entry(entry: Any, axes: int) -> int | Taken:
 
 
 def _reach(entry: Taken, length: int) -> int:
+    if isinstance(entry, np.ndarray) and entry.dtype == bool:
+        return len(entry)
     first = entry.min() if isinstance(entry, np.ndarray) else entry.start or 0
     if first < 0:
         raise ValueError("part= counts from the end, which is unknown: give the global shape=")
@@ -131,6 +134,10 @@ def _reach(entry: Taken, length: int) -> int:
 def _taken(entry: Taken, length: int) -> range | Array:
     if isinstance(entry, slice):
         return range(length)[entry]
+    if entry.dtype == bool:
+        if len(entry) != length:
+            raise ValueError(f"part= has a mask of {len(entry):,} for an axis of length {length:,}")
+        return np.flatnonzero(entry)
     if entry.max() >= length or entry.min() < -length:
         raise ValueError(f"part= has an index outside an axis of length {length:,}")
     indices = entry.astype(np.intp, copy=False)

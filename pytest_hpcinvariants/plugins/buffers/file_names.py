@@ -37,14 +37,22 @@ def folder_of(module: Path) -> Path:
     return module.parent / GOLDEN_FOLDER / slug(module.stem)
 
 
-def id_in_module(item: pytest.Item, rank_count: int | None) -> str:
-    """The test's id within its file, less the rank count that `mpi(n=[...])` adds to it."""
+def id_in_module(item: pytest.Item, left_out: str | None) -> str:
+    """The test's id within its file, less one parameter's id, which is that of the rank count."""
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     function, _, parameters = item.name.partition("[")
     ids = parameters.removesuffix("]").split("-") if parameters else []
-    if rank_count is not None and f"n={rank_count}" in ids:
-        ids.remove(f"n={rank_count}")
+    if left_out in ids:
+        ids.remove(left_out)
     return "::".join([*classes, f"{function}[{'-'.join(ids)}]" if ids else function])
+
+
+def rank_count_id(item: pytest.Item, count: int) -> str:
+    """What a list of rank counts adds to the test's id, by the plugin whose marker it has."""
+    if item.get_closest_marker("parallel"):
+        return f"nprocs={count}"
+    is_bare = any("ranks" in marker.kwargs for marker in item.iter_markers("mpi"))
+    return str(count) if is_bare else f"n={count}"
 
 
 def module_of(config: pytest.Config, nodeid: str) -> Path:
@@ -58,9 +66,10 @@ def make_untracked(folder: Path) -> None:
     (folder / ".gitignore").write_text("*\n")
 
 
-def shown(path: Path) -> str:
-    """A path as a message gives it."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+def shown(config: pytest.Config, path: Path) -> str:
+    """A path as seen from where pytest was started, which a test may have left."""
+    start = config.invocation_params.dir
+    return str(path.relative_to(start) if path.is_relative_to(start) else path)
 
 
 def slug(text: str, length: int = 64) -> str:

@@ -26,6 +26,7 @@ from pytest_hpcinvariants.plugins.buffers.file_names import (
     golden_stem,
     id_in_module,
     make_untracked,
+    rank_count_id,
     shown,
 )
 from pytest_hpcinvariants.plugins.buffers.keys import PROPOSALS, UPDATE_FLAG, USED_FILES
@@ -52,7 +53,14 @@ class GoldenFile:
         self._checks = checks_for(item)
         world = item.config.stash.get(WORLD, None)
         place = (world.size, world.rank) if world else None
-        test = id_in_module(item, world.size if world else None)
+        test = id_in_module(item, f"n={world.size}" if world else None)
+        # The first version kept the rank count of other plugins' markers in a shared file's name.
+        if (
+            world
+            and shared
+            and not Path(f"{golden_stem(item.path, test, name, None)}.npy").exists()
+        ):
+            test = id_in_module(item, rank_count_id(item, world.size))
         is_own = _asks_for_ranks(item) and not shared
         stem = golden_stem(item.path, test, name, place if is_own else None)
         self._path = Path(f"{stem}{result.suffix}")
@@ -74,7 +82,9 @@ class GoldenFile:
         if get_option(self._item.config, UPDATE_FLAG, bool, False):
             self._propose(comparison)
         elif comparison.problem:
-            remedy = f"If the result is right, {UPDATE_FLAG} writes it to\n  {shown(self._path)}"
+            remedy = (
+                f"If the result is right, {UPDATE_FLAG} writes it to\n  {self._shown(self._path)}"
+            )
             return self._mismatch(comparison, *self._keep_evidence(comparison), remedy)
         elif comparison.lacks_mask:
             self._checks.note(
@@ -122,7 +132,7 @@ class GoldenFile:
             return [f"The failing result could not be saved: {error}"]
         return self._result.with_the_files(
             lambda: [
-                f"The failing result is saved in\n  {shown(self._failure)}",
+                f"The failing result is saved in\n  {self._shown(self._failure)}",
                 *self._plot(stored),
             ]
         )
@@ -142,7 +152,10 @@ class GoldenFile:
             figure.savefig(path, dpi=100)
         except OSError as error:
             return [f"A picture of the difference could not be saved: {error}"]
-        return [f"A picture of the difference is in\n  {shown(path)}"]
+        return [f"A picture of the difference is in\n  {self._shown(path)}"]
+
+    def _shown(self, path: Path) -> str:
+        return shown(self._item.config, path)
 
 
 def _asks_for_ranks(item: pytest.Item) -> bool:

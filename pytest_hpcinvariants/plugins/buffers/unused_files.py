@@ -67,7 +67,8 @@ class UnusedFiles(WholeRun):
             for file in sorted(self._unused()):
                 is_of_a_result = _RANK_SUFFIX.sub(".rank", str(file)) in results
                 self.lines.append(
-                    shown(file) + " (for a rank count that did not run)" * is_of_a_result
+                    shown(self.config, file)
+                    + " (for a rank count that did not run)" * is_of_a_result
                 )
 
     def _is_full_run(self) -> bool:

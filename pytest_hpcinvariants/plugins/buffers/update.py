@@ -13,6 +13,7 @@ import re
 import shutil
 from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -33,6 +34,9 @@ class UpdateAtEnd(WholeRun):
         super().__init__(config)
         self._update = Update()
         self._failed_tests: set[str] = set()
+        #: Proposals that fixtures made in a test's setup, and the tests that were skipped, by id.
+        self._from_setup: dict[str, list[Any]] = {}
+        self._skipped: set[str] = set()
         #: The folders of test modules, each with the descriptor that holds our lock on it.
         self._locks: dict[Path, int] = {}
 
@@ -62,8 +66,7 @@ class UpdateAtEnd(WholeRun):
             self._failed_tests.add(test)
         payload = payload_of(report)
         disputes: dict[str, Finding] = {}
-        # What a test that was skipped, or that failed as expected, had to say is not trusted.
-        for fields in payload.for_run.get(PROPOSALS, []) if report.passed or report.failed else []:
+        for fields in self._trusted(report, payload.for_run.get(PROPOSALS, [])):
             proposal = Proposal(**fields)
             if Path(proposal.contents).parent.name == CANDIDATES_FOLDER:
                 self._share(Path(proposal.contents).parent.parent)
@@ -75,10 +78,22 @@ class UpdateAtEnd(WholeRun):
             payload.findings += disputes.values()
             payload.attach_to(report)
 
+    def _trusted(self, report: pytest.TestReport, proposals: list[Any]) -> list[Any]:
+        """None of a test that was skipped or failed as expected, not even those of its fixtures."""
+        if report.when == "setup":
+            self._skipped.discard(report.nodeid)
+            if report.passed:
+                self._from_setup[report.nodeid] = proposals
+                return []
+        if not (report.passed or report.failed):
+            self._skipped.add(report.nodeid)
+        earlier = self._from_setup.pop(report.nodeid, [])
+        return [] if report.nodeid in self._skipped else [*earlier, *proposals]
+
     def _write_agreed(self, session: pytest.Session) -> None:
         written = []
         for proposal, is_agreed in self._update.changes(self._failed_tests.__contains__):
-            file = shown(Path(proposal.file))
+            file = shown(self.config, Path(proposal.file))
             if not self.came_to_its_end(session):
                 self.lines.append(f"not written, since the run was cut short: {file}")
             elif not is_agreed:
@@ -115,4 +130,5 @@ def _remove_candidates(folder: Path, lock: int) -> None:
 
 def _without_rank_count(nodeid: str) -> str:
     """The same for `test[a-n=1]` and `test[a-n=4]`, which share their files."""
-    return re.sub(r"(?<=[\[-])n=\d+(?=[\]-])", "n", nodeid, count=1)
+    without_xdist_group = re.sub(r"(?<=\])@[^\]]*$", "", nodeid)
+    return re.sub(r"(?<=[\[-])(n|nprocs)=\d+(?=[\]-])", "n", without_xdist_group, count=1)

@@ -155,6 +155,34 @@ def test_settings_whose_attributes_are_their_keys_are_a_dict():
     snap = Snapshot(settings)
     settings["base"] = 2
     assert snap.diff() == {'["base"]': None}
+    settings.__dict__ = settings
+    assert snap.diff() == {'["base"]': None}
+
+
+@pytest.mark.parametrize("base", [dict, list, collections.OrderedDict, collections.UserDict])
+@pytest.mark.parametrize("decorate", [lambda cls: cls, dataclasses.dataclass(init=False)])
+def test_a_subclass_has_both_its_items_and_its_attributes_compared(base, decorate):
+    fields = decorate(type("Fields", (base,), {}))([("u", np.zeros(2))])
+    fields.halo = np.zeros(2)
+    snap = Snapshot(fields)
+    fields.halo[0] = 1
+    assert list(snap.diff()) == [".halo"]
+    fields.clear()
+    assert len(snap.diff()) > 1
+
+
+def test_a_type_of_numbers_is_a_value_and_a_dataclass_with_a_date_is_not():
+    @dataclasses.dataclass
+    class Frame:
+        u: np.ndarray
+
+        def isoformat(self):
+            return "2020-01-01"
+
+    state = {"dtype": np.float32, "frame": Frame(np.zeros(1))}
+    snap = Snapshot(state)
+    state["dtype"], state["frame"].u[0] = float, 1
+    assert list(snap.diff()) == ['["dtype"]', '["frame"].u']
 
 
 def test_a_registered_type_and_its_subclasses_are_read_at_each_comparison(failure):

@@ -96,6 +96,20 @@ def test_gaps_fail_with_or_without_a_file(comm, spread, whole, path, rows):
     assert spread(whole[short], short, shape=whole.shape).compare(path).is_malformed
 
 
+def test_a_wild_index_is_a_gap_that_is_not_searched(comm, spread, path):
+    problem = spread([1.0], [10**15 * comm.rank]).compare(path).problem
+    assert "the parts hold only 3 of its 2,000,000,000,000,001 items" in problem
+
+
+def test_masks_as_parts_say_where_the_whole_ends(comm, spread, path):
+    problem = spread([1.0], np.arange(4) == comm.rank).compare(path).problem
+    assert "no rank's part holds 1 of 4 items\n  [3]" in problem
+    with pytest.raises(
+        ValueError, match="on rank 0: part= has a mask of 3 for an axis of length 4"
+    ):
+        spread([1.0], np.arange(4 if comm.rank else 3) == comm.rank)
+
+
 def test_overlaps_that_disagree_fail(comm, spread, whole, path, rows):
     part = DECOMPOSITIONS["with halos"](comm.rank)
     if comm.rank == 2:

@@ -219,6 +219,25 @@ def test_a_container_names_each_place_and_one_tolerance_for_all(path):
     assert "would pass" not in message
 
 
+def test_a_tolerance_for_floats_does_not_cover_the_indices_beside_them(path):
+    store(path, {"u": np.ones(1), "cells": np.array([1000])})
+    moved = {"u": np.ones(1), "cells": np.array([1001])}
+    assert "no tolerance applies" in mismatch(path, moved, Tolerance(rtol=0.01))
+    assert "would pass" not in mismatch(path, moved)
+    store(path, {"counts": np.array([1000])})
+    assert mismatch(path, {"counts": np.array([1001])}, Tolerance(rtol=0.01)) is None
+
+
+def test_in_a_container_the_floats_of_records_take_the_tolerance(path):
+    def particles(number, x):
+        return {"particles": np.array([(number, (0.0, x))] * 2, [("id", "i8"), ("x", "f8", 2)])}
+
+    store(path, particles(1000, 1.0))
+    assert mismatch(path, particles(1000, 1.001), Tolerance(rtol=0.01)) is None
+    assert "2 of 2 items" in mismatch(path, particles(1000, 1.1), Tolerance(rtol=0.01))
+    assert "2 of 2 items" in mismatch(path, particles(1001, 1.0), Tolerance(rtol=0.01))
+
+
 def test_an_array_that_became_a_container_is_told_so(path):
     store(path, np.zeros(2))
     assert '["u"] (float64, shape (2,)) was added' in mismatch(path, {"u": np.zeros(2)})

@@ -3,6 +3,8 @@ import re
 import numpy as np
 import pytest
 
+from pytest_hpcinvariants.plugins.buffers.file_names import golden_stem
+
 
 def test_bad_arguments_are_refused(buffers):
     with pytest.raises(ValueError, match="rtol=-1"):
@@ -67,7 +69,8 @@ def test_a_mismatch_keeps_its_evidence_until_the_test_passes(make_project):
         def test_no_ranks(buffers):
             buffers.assert_stored(U[5], "u", part=np.s_[:])
 
-        def test_state(buffers):
+        def test_state(buffers, monkeypatch):
+            monkeypatch.chdir("..")
             state = {"u": U}
             buffers.assert_stored(state, "after")
     """
@@ -89,6 +92,32 @@ def test_a_mismatch_keeps_its_evidence_until_the_test_passes(make_project):
     assert list(project.folder.glob("hpc_failures/*/*.np?")) == [
         project.folder / saved["test_parts"]
     ]
+
+
+def test_rank_counts_share_a_file_under_the_markers_of_other_plugins(make_project):
+    source = """
+        import pytest
+        @pytest.mark.parallel(nprocs=[1, 2])
+        def test_new(buffers, comm):
+            buffers.assert_stored([comm.size], "u", part=[0])
+
+        @pytest.mark.mpi(ranks=[1, 2])
+        def test_bare(buffers, comm):
+            buffers.assert_stored([comm.size], "u", shared=True)
+
+        @pytest.mark.parallel(nprocs=[1, 2])
+        def test_old(buffers, comm):
+            buffers.assert_stored([comm.size], "u", shared=True)
+    """
+    project = make_project({"test_it.py": source})
+    for count in (1, 2):  # As the first version named them.
+        stem = golden_stem(project.folder / "test_it.py", f"test_old[nprocs={count}]", "u", None)
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        np.save(f"{stem}.npy", [count])
+    cases = project.run("--hpc-update-snapshots").cases
+    disputed = {name for name, case in cases.items() if "gave it different arrays" in case.text}
+    assert sorted(name.partition("[")[0] for name in disputed) == ["test_bare", "test_new"]
+    assert len(list(project.folder.glob("hpc_snapshots/*/*"))) == 2
 
 
 def test_an_old_file_says_that_it_has_no_mask_until_an_update_adds_it(make_project):

@@ -17,7 +17,16 @@ SOURCE = """
     @pytest.mark.mpi(n=[1, 2])
     def test_breaks(buffers, comm):
         assert not (FAULT == "differ" and comm.size == 2)
-        buffers.assert_stored(VERSION, "u", shared=True)
+        buffers.assert_stored(5 if FAULT == "differ" else VERSION, "u", shared=True)
+
+    @pytest.fixture
+    def stores(buffers):
+        buffers.assert_stored(0, "before")
+        yield
+        buffers.assert_stored(0, "after")
+
+    def test_gives_up(stores):
+        pytest.skip()
 
     def test_serial(buffers):
         buffers.assert_stored({"u": VERSION} if FAULT == "container" else VERSION, "u")
