@@ -114,8 +114,8 @@ def main():
             )
     share = results["Mailbox", "ours"]["seconds"] / results["Mailbox", "theirs"]["seconds"]
     rate = results["RepairedMailbox", "ours"]["rate"] / results["RepairedMailbox", "theirs"]["rate"]
-    print(f"time to the bug:    {share:.3f} of frontrun's (target: at most 0.1)")
-    print(f"schedules a second: {rate:.0f} times frontrun's (target: at least 30)")
+    print(f"time to the bug:    {share:.3f} of frontrun's")
+    print(f"schedules a second: {rate:.0f} times frontrun's")
 
 
 if __name__ == "__main__":

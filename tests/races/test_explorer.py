@@ -81,6 +81,14 @@ def test_a_generator_that_was_seeded_before_the_test_keeps_its_state(passes):
     passes(test)
 
 
+def test_no_two_readings_of_a_clock_are_the_same(passes):
+    def test():
+        for clock in (time.time, time.monotonic, time.perf_counter):
+            assert clock() < clock() < clock()
+
+    passes(test)
+
+
 def test_a_first_run_that_fills_a_cache(passes):
     cache = []
     passes(lambda: cache or cache.append(threading.Event().set()))

@@ -65,7 +65,7 @@ def end_tasks() -> None:
     for control in list(me.scheduler.attached.values()) if me else ():
         if isinstance(control, _ControlledLoop) and control.controlled is me:
             tasks = [task for task in control.tasks if not task.done()]
-            if tasks and not control.loop.is_closed() and not control.loop.is_running():
+            if tasks and not control.loop._closed and not control.loop.is_running():
                 for task in tasks:
                     task.cancel()
                 control.loop.run_until_complete(asyncio.wait(tasks))
@@ -219,7 +219,7 @@ def _call_at(
 ) -> Any:
     me = current()
     # A test that has put a mock in the place of the loop's clock moves time by itself.
-    if me is None or when is None or loop.is_closed() or "time" in vars(loop):
+    if me is None or when is None or loop._closed or "time" in vars(loop):
         return _real_call_at(loop, when, callback, *args, context=context)
     control = _control(me, loop)
     setter = _asker(sys._getframe(1))
@@ -248,7 +248,9 @@ def _call_at(
 
 def _asker(setter: Any) -> Any:
     """The frame that wants a timer, beyond the loop's own ways to set one."""
-    while setter.f_code.co_name in _SCHEDULING_CALLS:
+    while setter.f_code.co_name in _SCHEDULING_CALLS or setter.f_code.co_filename.endswith(
+        "mock.py"
+    ):
         setter = setter.f_back
     return setter
 
@@ -259,7 +261,7 @@ def _create_future(loop: Any) -> Any:
 
 def _create_task(loop: Any, coro: Coroutine[Any, Any, Any], **options: Any) -> Any:
     me = current()
-    if me is None or loop.is_closed():
+    if me is None or loop._closed:
         return _real_create_task(loop, coro, **options)
     if loop.get_task_factory() is None:
         task = Task(coro, loop=loop, **options)

@@ -25,6 +25,7 @@ from pytest_hpcinvariants.units import format_duration
 
 # A real wait ends a little after its deadline, and code relies on it: `while time() <= end`.
 # So each move adds these nanoseconds, which are enough to show in each clock's float.
+# Each reading adds a quarter of that, since no two readings of a real clock are the same.
 _OVERSHOOT = {"monotonic": 10, "perf_counter": 10, "time": 1000}
 # These read the clock to work out how much of a caller's timeout is left.
 _TIMED_WAITS = ("threading", "queue", "concurrent.futures._base")
@@ -58,13 +59,14 @@ class _TimeFunction:
     def _read(self, me: ControlledThread, caller: FrameType) -> int:
         clock = me.record.clock
         clock.uses += 1
+        clock.readings += 1
         me.clock_reads += 1
         if me.clock_reads > STEPS_A_TICK:
             # It spins on the clock, which would otherwise stand still.
             clock.pass_busy_time(TICK)
             me.scheduler.count_step(STEPS_A_TICK / 10)
             me.pause(turn="yields")
-        now = self._start + clock.now + clock.moves * self._overshoot
+        now = self._start + clock.now + (4 * clock.moves + clock.readings) * self._overshoot // 4
         return now - clock.jumped if clock.jumped and _times_a_guard(me, caller) else now
 
 

@@ -76,6 +76,10 @@ class CrossCheck:
             return Blame.UNCLEAR if in_test and self._unmarked else Blame.CODE
         is_only_logged = not any(raised.reached_pytest for raised in record.errors)
         blame = Blame.UNCLEAR if self._unmarked and in_test and is_only_logged else Blame.CODE
+        if in_test and self._is_about_order(cause):
+            if _races_own(record, self._unmarked) and any(wait.is_own for wait in waits):
+                return Blame.NONE  # It only says which of two sleeps was shorter.
+            blame = Blame.UNCLEAR
         for wait in reversed(waits):
             if wait.is_own:
                 blame = min(blame, self._blame_own_wait(record, cause, wait))
@@ -86,8 +90,8 @@ class CrossCheck:
         return blame
 
     def _blame_own_wait(self, record: ScheduleRecord, cause: Cause, wait: Deadline) -> Blame:
-        if wait.number is None or not (record.clock.races_own_waits or self._unmarked):
-            return Blame.CODE  # A tie that the test's author set up under the marker.
+        if wait.number is None or not _races_own(record, self._unmarked):
+            return Blame.CODE
         if _only_looked(record, cause, wait):
             return Blame.NONE
         run = self._expiring_at_once(record, wait)
@@ -114,7 +118,7 @@ class CrossCheck:
         if run is None:
             return Blame.UNCLEAR
         self._learn_timeouts(run)
-        if judge(record, self._honest).cause is None:
+        if judge(record, self._honest).cause is None or self._is_dying(record, cause, wait):
             return Blame.NONE
         second = judge(run.record, self._honest).cause
         if second is None:
@@ -135,6 +139,22 @@ class CrossCheck:
         if about_the_wait or collected_by_code or is_meant_to_expire:
             return Blame.NONE
         return Blame.UNCLEAR
+
+    def _is_dying(self, record: ScheduleRecord, cause: Cause, wait: Deadline) -> bool:
+        """Whether the wait's honest timeout was on its way out of a thread when the test failed."""
+        if isinstance(cause, Halt) or not cause.origin.in_test or wait.who == cause.who:
+            return False
+        later = (r for r in record.errors if r.progress.rows > cause.progress.rows)
+        return any(raised.who == wait.who and raised.error in self._honest for raised in later)
+
+    def _is_about_order(self, cause: Cause) -> bool:
+        for frame, line in self._test_frames(cause)[-1:] if isinstance(cause, RaisedError) else ():
+            comparison = statements.Assertion(frame.f_code.co_filename, line).compared_list()
+            if comparison is not None and isinstance(
+                got := raising.value_of(frame, comparison[0]), list
+            ):
+                return sorted(map(repr, got)) == sorted(map(repr, comparison[1]))
+        return False
 
     def _expires_anyway(self, wait: Deadline) -> bool:
         return wait.origin[:2] in self._plain.record.clock.expired_lines
@@ -262,6 +282,11 @@ class _Reaction:
 
     def __bool__(self) -> bool:
         return bool(self.branches) or self.collected or self.cancelled
+
+
+def _races_own(record: ScheduleRecord, unmarked: bool) -> bool:
+    """False where the test's own waits move only in ties, which a marked test has chosen."""
+    return record.clock.races_own_waits or unmarked
 
 
 def _before(events: list[LineEvent], failure: Cause | None) -> list[LineEvent]:

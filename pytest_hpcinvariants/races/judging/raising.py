@@ -54,13 +54,18 @@ def comes_out_of(error: BaseException, wait: Deadline, sources: Sources) -> bool
     return not waited.isdisjoint([frame for frame, _ in entries] if is_cancelled else in_code)
 
 
-def holds_exception(frame: FrameType, variable: str) -> bool:
-    """Whether a variable such as "self.results" holds an exception, in a list or a future."""
+def value_of(frame: FrameType, variable: str) -> object:
+    """The value of a variable such as "self.results", got without running any property."""
     first, *attributes = variable.split(".")
     value = frame.f_locals.get(first, frame.f_globals.get(first))
     for attribute in attributes:
         value = inspect.getattr_static(value, attribute, None)
-    return _holds(value, _MAX_DEPTH)
+    return value
+
+
+def holds_exception(frame: FrameType, variable: str) -> bool:
+    """Whether the variable is an exception, or has one in a list or a future."""
+    return _holds(value_of(frame, variable), _MAX_DEPTH)
 
 
 def _holds(value: object, depth: int) -> bool:

@@ -72,6 +72,21 @@ class Assertion:
         names = [name for node in timing for name in written_by(node)]
         return any(node in timing for node in self._chain[-1:]) or self.rests_on(names)
 
+    def compared_list(self) -> tuple[str, list[object]] | None:
+        """For `assert order == [1, 2]` or `assertEqual(order, [1, 2])`: the name and the list."""
+        match self._chain[-1:]:
+            case [ast.Assert(test=ast.Compare(left=one, ops=[ast.Eq()], comparators=[other]))]:
+                pass
+            case [ast.Expr(value=ast.Call(args=[one, other]))]:
+                pass
+            case _:
+                return None
+        variable, expected = (other, one) if isinstance(one, ast.List) else (one, other)
+        try:
+            return ast.unparse(variable), list(ast.literal_eval(expected))
+        except (ValueError, TypeError):
+            return None
+
     def variables(self, accept: Callable[[str], bool]) -> set[str]:
         """Those of the test's variables, such as "results" or "self.task", that `accept` takes."""
         return {name for node in self._scope for name in _names(node, ast.Load) if accept(name)}

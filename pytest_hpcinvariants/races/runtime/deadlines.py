@@ -99,6 +99,7 @@ class VirtualClock:
         #: How much of `now` was injected, which guards do not count.
         self.jumped = 0
         self.moves = 0
+        self.readings = 0
         #: Counts readings, and deadlines set or dropped.
         self.uses = 0
         self.pending: list[Deadline] = []

@@ -167,6 +167,24 @@ class TestALibrarysOwnTimeout:
 
         assert "Exhausted: no unit is free" in search(test).message
 
+    def test_an_assertion_that_overtakes_it_is_forgiven(self, search, subjects):
+        def test():
+            flag, pool = threading.Event(), subjects.Pool(leaks=False)
+
+            def borrow():
+                try:
+                    pool.wait(flag)
+                finally:
+                    threading.Event().set()
+
+            threading.Thread(target=borrow).start()
+            time.sleep(1)
+            threading.Event().set()
+            assert pool.free == 0
+            flag.set()
+
+        assert search(test, "guard", schedules=200).message is None
+
     def test_a_result_that_says_so_is_honest(self, search, subjects):
         def test():
             flag = threading.Event()
