@@ -1,4 +1,8 @@
-"""What every check returns, and how it becomes an error or a warning."""
+"""What every check returns, and how it becomes an error or a warning.
+
+A check gives a `Report` of `Finding`s, each of which names the rule that was broken. Nothing here
+knows pytest: `plugins/checks.py` puts the findings on a test's result.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ from typing import Any, Literal
 
 Severity = Literal["error", "warning"]
 
+# Each has a row in docs/reference.md, and a test compares the two.
 BUILT_IN_RULES = frozenset(
     {
         *("nothing-checked", "unreceived-message", "comm-sanity"),
@@ -32,7 +37,13 @@ _ignored_rules: frozenset[str] = frozenset()
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One broken invariant. `location` is the user's "file:line", where that is known."""
+    """One broken invariant: the id of its `rule`, and a `message` that explains it.
+
+    An "error" fails the test, and a "warning" does not. `ranks` are the ranks concerned, and
+    `location` is the user's "file:line", where those are known.
+
+        Finding("mass-lost", "0.3% of the mass is gone", ranks=(2,), location="step.py:7")
+    """
 
     rule: str
     message: str
@@ -49,7 +60,14 @@ class Finding:
 
 @dataclasses.dataclass
 class Report:
-    """The findings of one check."""
+    """The `findings` of one check. A report is true if it is `ok`, and prints as its findings.
+
+    Look through it, or let it fail the test:
+
+        report = check_comm(comm)
+        broken = {finding.rule for finding in report.findings}
+        report.raise_for_errors()
+    """
 
     findings: list[Finding] = dataclasses.field(default_factory=list)
 
@@ -73,7 +91,13 @@ class Report:
 
 
 class InvariantError(AssertionError):
-    """An invariant was broken. `findings` holds the details."""
+    """An invariant was broken. This is an `AssertionError` whose `findings` hold the details.
+
+    To test that a check fires:
+
+        with pytest.raises(InvariantError, match="buffer-changed"), buffers.unchanged(grid):
+            grid[0] += 1
+    """
 
     def __init__(self, findings: Iterable[Finding]) -> None:
         self.findings = list(findings)
@@ -84,7 +108,13 @@ class InvariantError(AssertionError):
 
 
 class InvariantWarning(RuntimeWarning):
-    """A finding that does not fail the test."""
+    """A finding that does not fail the test. This is a `RuntimeWarning`.
+
+    To make all such findings fail:
+
+        @pytest.mark.filterwarnings("error::pytest_hpcinvariants.InvariantWarning")
+        def test_solver(): ...
+    """
 
 
 # Tracebacks and warning filters should show the names that users import.
