@@ -114,8 +114,8 @@ class RaceConversation:
                 orders[0].not_searched = "did not pass", ""
             return self._tell_result(orders)
         reasons = [f"rank {rank} {each.refusal}" for rank, each in census.items() if each.refusal]
-        balances = [each.balance for each in census.values()]
-        if None not in balances and sum(each or 0 for each in balances):
+        balances = [each.balance for each in census.values() if each.balance is not None]
+        if len(balances) == len(census) and sum(balances) != 0:
             reasons.append("a message has only one end in the test's Python code")
         if reasons:
             return self._conclude(Finding("uncontrolled", reasons[0]))
