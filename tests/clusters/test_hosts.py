@@ -30,7 +30,7 @@ SUITE = """
 
     def test_no_command_line_shows_the_secret():
         supervisor = open(f"/proc/{os.getppid()}/environ").read().split("\\0")
-        (secret,) = [entry.split("=")[1] for entry in supervisor if "HPCINVARIANTS_SECRET=" in entry]
+        (secret,) = [each.split("=")[1] for each in supervisor if "HPCINVARIANTS_SECRET=" in each]
         for path in glob.glob("/proc/[0-9]*/cmdline"):
             try:
                 assert secret.encode() not in open(path, "rb").read()

@@ -12,7 +12,8 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_hpcinvariants.plugins.mpi import marker, private_names
+from pytest_hpcinvariants.plugins import pytest_private
+from pytest_hpcinvariants.plugins.mpi import marker
 from pytest_hpcinvariants.plugins.mpi.controller.run_again import RunAgain
 from pytest_hpcinvariants.plugins.mpi.keys import COLLECTED
 from pytest_hpcinvariants.plugins.mpi.test_ids import Doubts, WantedIds, take_placeholders
@@ -28,7 +29,7 @@ class Collecting:
 
     def pytest_collection(self) -> None:
         self._wanted.add(self._config.invocation_params.dir, self._config.args)
-        self._wanted.add(self._config.rootpath, private_names.last_failed(self._config))
+        self._wanted.add(self._config.rootpath, pytest_private.last_failed(self._config))
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if not self._is_warm and marker.is_marked(metafunc.definition):

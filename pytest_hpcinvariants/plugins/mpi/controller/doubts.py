@@ -13,7 +13,8 @@ import sys
 import pytest
 
 from pytest_hpcinvariants.mpi.launch.errors import LaunchError, NotEnoughResources
-from pytest_hpcinvariants.plugins.mpi import marker, private_names
+from pytest_hpcinvariants.plugins import pytest_private
+from pytest_hpcinvariants.plugins.mpi import marker
 from pytest_hpcinvariants.plugins.mpi.controller import rank_collection
 from pytest_hpcinvariants.plugins.mpi.controller.pool import Pool
 from pytest_hpcinvariants.plugins.mpi.controller.pools import LaunchedPools, recipe_of
@@ -68,7 +69,7 @@ def _has_taken_over(pool: Pool, module: pytest.Collector, collection: RankCollec
 
 def _refuse_unknown_ids(session: pytest.Session, doubts: Doubts) -> None:
     # An id that --lf remembers may have gone, and a module's own error says more than "not found".
-    remembered = private_names.last_failed(session.config)
+    remembered = pytest_private.last_failed(session.config)
     keys = {key_of(item) for item in session.items}
     unknown = [
         f"not found: {each.nodeid}\n(no match, in pytest's own process or on the ranks)"

@@ -17,7 +17,8 @@ from typing import Any
 import pytest
 
 from pytest_hpcinvariants.findings import Report
-from pytest_hpcinvariants.plugins.mpi import private_names, protocol
+from pytest_hpcinvariants.plugins import pytest_private
+from pytest_hpcinvariants.plugins.mpi import protocol
 from pytest_hpcinvariants.plugins.mpi.keys import IDE_PLUGINS
 
 
@@ -52,7 +53,7 @@ class JunitEntries:
     def hear(self, rank: int, data: list[str]) -> None:
         if tuple(data) not in self._heard:
             self._heard.add(tuple(data))
-            private_names.add_to_junit(self._config, *data)
+            pytest_private.add_to_junit(self._config, *data)
 
     def explain(self) -> None:
         return None

@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 
 from pytest_hpcinvariants.mpi.launch.errors import LaunchError, NotEnoughResources
-from pytest_hpcinvariants.plugins.mpi import marker, private_names, protocol
+from pytest_hpcinvariants.plugins import pytest_private
+from pytest_hpcinvariants.plugins.mpi import marker, protocol
 from pytest_hpcinvariants.plugins.mpi.controller.pool import Pool
 from pytest_hpcinvariants.plugins.mpi.controller.pools import recipe_of
 from pytest_hpcinvariants.plugins.mpi.controller.problems import Problem
@@ -53,7 +54,7 @@ class RankCollection:
             item.path: file for item in config.stash.get(COLLECTED, []) if (file := file_of(item))
         }
         # `--lf` prunes our collection, and not the ranks'.
-        self._only = private_names.last_failed(config)
+        self._only = pytest_private.last_failed(config)
 
     def shared_keys(self, pool: Pool) -> set[str]:
         """The tests that every rank has."""

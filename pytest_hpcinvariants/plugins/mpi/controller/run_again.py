@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_hpcinvariants.plugins.mpi import private_names
+from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.payload import payload_of
 
 #: The topic, in `Payload.for_run`, of a problem's name with the ids of its suspects.
@@ -27,4 +27,4 @@ class RunAgain:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
         for name, suspects in self._problems:
-            private_names.replace_last_failed(self._config, name, suspects)
+            pytest_private.replace_last_failed(self._config, name, suspects)

@@ -14,7 +14,7 @@ from typing import NoReturn
 import pytest
 
 from pytest_hpcinvariants.plugins import pytest_private
-from pytest_hpcinvariants.plugins.mpi import private_names, protocol
+from pytest_hpcinvariants.plugins.mpi import protocol
 from pytest_hpcinvariants.plugins.mpi.keys import IDE_PLUGINS
 from pytest_hpcinvariants.plugins.mpi.rank.link import Link
 from pytest_hpcinvariants.plugins.mpi.rank.runner import Rank
@@ -24,7 +24,7 @@ class AdoptedRank:
     def __init__(self, config: pytest.Config, link: Link) -> None:
         self._link = link
         self._pid = os.getpid()
-        self._is_whole_program = private_names.is_the_whole_program()
+        self._is_whole_program = pytest_private.is_the_whole_program()
         self._is_stopped = False
         self._status = 1
         self._set_status: int | None = None

@@ -53,10 +53,10 @@ def run_forked() -> None:
 def be_template(control: int, server: int) -> None:
     from pytest_hpcinvariants import plugin
     from pytest_hpcinvariants.mpi.supervisor import template
-    from pytest_hpcinvariants.plugins.mpi import private_names
+    from pytest_hpcinvariants.plugins import pytest_private
 
     ours = [*plugin.pytest_plugins, "pytest_hpcinvariants.plugins.mpi.rank.plugin"]
-    for name in [*private_names.built_in_plugins(), *ours, *_IMPORTED_LATER]:
+    for name in [*pytest_private.built_in_plugins(), *ours, *_IMPORTED_LATER]:
         importlib.import_module(name)
     template.serve(control, server, run_forked)
 

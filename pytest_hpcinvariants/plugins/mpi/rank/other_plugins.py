@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_hpcinvariants.plugins import pytest_private
 from pytest_hpcinvariants.plugins.checks import checks_for
-from pytest_hpcinvariants.plugins.mpi import private_names
 from pytest_hpcinvariants.plugins.ranks import ControllerLink
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _PATIENCE_SECONDS = 5.0
 
 
 def adapt(config: pytest.Config, world: PrivateWorld, controller: ControllerLink) -> None:
-    private_names.stand_in_for_junit(config, lambda *entry: controller.send("junit", entry))
+    pytest_private.stand_in_for_junit(config, lambda *entry: controller.send("junit", entry))
     if (benchmarks := getattr(config, "_benchmarksession", None)) is not None:
         config.pluginmanager.register(_Benchmarks(benchmarks, world))
     if (snapshots := getattr(config, "_syrupy", None)) is not None:

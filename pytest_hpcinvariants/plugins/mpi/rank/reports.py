@@ -16,7 +16,7 @@ import pytest
 from pytest_hpcinvariants.findings import Finding, InvariantError, Report, finding_to_json
 from pytest_hpcinvariants.mpi.supervisor.rank_files import read_text, size_of
 from pytest_hpcinvariants.plugins import payload, pytest_private
-from pytest_hpcinvariants.plugins.mpi import private_names, protocol
+from pytest_hpcinvariants.plugins.mpi import protocol
 from pytest_hpcinvariants.plugins.mpi.protocol import PhaseReport, Trouble
 from pytest_hpcinvariants.plugins.mpi.rank.link import Link
 from pytest_hpcinvariants.plugins.mpi.test_ids import key_of
@@ -69,7 +69,7 @@ class Reporter:
     ) -> None:
         summary = self._summarize(report, call, "call" if call.when == "collect" else call.when)
         # Whether a pass was unexpected depends on the other ranks.
-        if private_names.is_unexpected_success(call):
+        if pytest_private.is_unexpected_success(call):
             self._expect_failure("", True, True, True)
             summary.outcome, summary.trouble = "passed", None
         elif call.when == "call" and call.excinfo is None and getattr(self._xfail, "strict", False):

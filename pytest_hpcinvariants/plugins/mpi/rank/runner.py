@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 import pytest
 
-from pytest_hpcinvariants.plugins.mpi import compat, marker, parameters, private_names, protocol
+from pytest_hpcinvariants.plugins import pytest_private
+from pytest_hpcinvariants.plugins.mpi import compat, marker, parameters, protocol
 from pytest_hpcinvariants.plugins.mpi.keys import SHARED_FOLDER
 from pytest_hpcinvariants.plugins.mpi.rank import other_plugins
 from pytest_hpcinvariants.plugins.mpi.rank.hooks import RankHooks
@@ -167,7 +168,7 @@ class Rank:
         self._begin(order)
         self._link.files.set_phase("teardown")
         next_item = self._items.get(order.next_key or "")
-        for nodeid, call in private_names.end_scopes_one_by_one(self._session, next_item):
+        for nodeid, call in pytest_private.end_scopes_one_by_one(self._session, next_item):
             if call.excinfo is not None and self._last_item is not None:
                 self._hooks.reporter.add_scope_error(nodeid, self._last_item, call)
         self._link.files.set_phase("finished")
