@@ -38,6 +38,7 @@ def redirect_references(replacements: Mapping[Any, object]) -> None:
     functions in a module's globals. It looks at every object, which takes some milliseconds.
     """
     by_id = {id(original): replacement for original, replacement in replacements.items()}
+    gc.unfreeze()  # The collector does not list what is frozen.
     for thing in gc.get_objects():
         if type(thing) is types.MethodType and id(thing.__func__) in by_id:
             _rebind(thing, by_id[id(thing.__func__)])

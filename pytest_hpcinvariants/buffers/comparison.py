@@ -21,7 +21,7 @@ from pytest_hpcinvariants.buffers.blocks import (
 from pytest_hpcinvariants.buffers.differences import Differences, Label
 from pytest_hpcinvariants.buffers.masks import has_mask, mask_of
 from pytest_hpcinvariants.buffers.memory import Array
-from pytest_hpcinvariants.buffers.regions import Region
+from pytest_hpcinvariants.buffers.regions import IndexedRegion
 from pytest_hpcinvariants.buffers.tolerances import Tolerance
 
 
@@ -29,7 +29,7 @@ def compare(
     old: Array,
     new: Array,
     tolerance: Tolerance | None,
-    ignored: Sequence[Region] = (),
+    ignored: Sequence[IndexedRegion] = (),
     label: Label | None = None,
 ) -> Differences | None:
     """The items that differ outside the `ignored` regions, or None if there is none."""
@@ -49,7 +49,7 @@ def differing_blocks(
     new: Array,
     axes: Sequence[int] | None = None,
     tolerance: Tolerance | None = None,
-    ignored: Sequence[Region] = (),
+    ignored: Sequence[IndexedRegion] = (),
 ) -> Iterator[tuple[Box, Array]]:
     """Each block with a difference, and its differing items marked. `axes` is as for `boxes`."""
     for box in boxes(new, axes):

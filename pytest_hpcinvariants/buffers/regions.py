@@ -14,7 +14,7 @@ from pytest_hpcinvariants.buffers.blocks import Box, cut
 from pytest_hpcinvariants.buffers.memory import Array
 
 
-class Region:
+class IndexedRegion:
     """What one numpy index selects, held without a mask of the whole array."""
 
     def __init__(self, index: Any, shape: tuple[int, ...]) -> None:
@@ -56,15 +56,15 @@ class Region:
         mask[local] = False
 
 
-def regions(ignore: Any, shape: tuple[int, ...]) -> list[Region]:
+def regions(ignore: Any, shape: tuple[int, ...]) -> list[IndexedRegion]:
     """Read `ignore=`: None, a numpy index, or a list of such indices."""
     if ignore is None:
         return []
     if not isinstance(ignore, list):
-        return [Region(ignore, shape)]
+        return [IndexedRegion(ignore, shape)]
     if ignore and all(isinstance(entry, int | np.generic | list) for entry in ignore):
-        return [Region(np.asarray(ignore), shape)]
-    return [Region(index, shape) for index in ignore]
+        return [IndexedRegion(np.asarray(ignore), shape)]
+    return [IndexedRegion(index, shape) for index in ignore]
 
 
 def _one_part_an_axis(index: Any, ndim: int) -> list[Any]:

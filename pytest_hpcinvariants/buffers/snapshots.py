@@ -25,7 +25,7 @@ from pytest_hpcinvariants.buffers.containers.walk import UnreadableError, leaves
 from pytest_hpcinvariants.buffers.differences import name_of
 from pytest_hpcinvariants.buffers.digests import BlockDigests
 from pytest_hpcinvariants.buffers.memory import Array, FreedMemoryError
-from pytest_hpcinvariants.buffers.regions import Region, regions
+from pytest_hpcinvariants.buffers.regions import IndexedRegion, regions
 from pytest_hpcinvariants.findings import Finding, Report
 from pytest_hpcinvariants.frames import user_location
 
@@ -169,7 +169,7 @@ def _compare(path: str, kept: Kept, leaf: Leaf, index: Any) -> Change | None:
     return Change(path, f"({leaf.describe()}): {found[0]}", found[1]) if found else None
 
 
-def _regions(index: Any, kept: Leaf) -> list[Region]:
+def _regions(index: Any, kept: Leaf) -> list[IndexedRegion]:
     return regions(index, kept.array.shape) if isinstance(kept, Dense) else []
 
 

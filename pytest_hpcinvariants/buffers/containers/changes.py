@@ -18,7 +18,7 @@ from pytest_hpcinvariants.buffers.comparison import compare, items_differ
 from pytest_hpcinvariants.buffers.containers.leaves import EMPTY, Dense, Leaf, Leaves, Sparse, Value
 from pytest_hpcinvariants.buffers.differences import Differences
 from pytest_hpcinvariants.buffers.memory import Array
-from pytest_hpcinvariants.buffers.regions import Region
+from pytest_hpcinvariants.buffers.regions import IndexedRegion
 from pytest_hpcinvariants.buffers.tolerances import Margin, Tolerance, has_floats, is_numeric
 from pytest_hpcinvariants.wording import plural
 
@@ -85,7 +85,11 @@ def is_inside(path: str, outer: str) -> bool:
 
 
 def compare_leaves(
-    path: str, old: Leaf, new: Leaf, tolerance: Tolerance | None, ignored: Sequence[Region] = ()
+    path: str,
+    old: Leaf,
+    new: Leaf,
+    tolerance: Tolerance | None,
+    ignored: Sequence[IndexedRegion] = (),
 ) -> Change | None:
     if isinstance(old, Value) and isinstance(new, Value):
         return _compare_values(path, old, new, tolerance)

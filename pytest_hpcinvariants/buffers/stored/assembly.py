@@ -20,7 +20,7 @@ from pytest_hpcinvariants.buffers.containers.walk import leaves_of_result
 from pytest_hpcinvariants.buffers.masks import has_mask, pack, packed_dtype
 from pytest_hpcinvariants.buffers.memory import Array
 from pytest_hpcinvariants.buffers.ranks import raise_refusals, refusal_of
-from pytest_hpcinvariants.buffers.stored.parts import Part
+from pytest_hpcinvariants.buffers.stored.parts import FieldPart
 from pytest_hpcinvariants.buffers.tolerances import Tolerance
 
 __tracebackhide__ = True
@@ -92,7 +92,7 @@ class Assembly:
     ) -> None:
         self._comm = comm
         self.is_rank_0 = comm.Get_rank() == 0
-        self._part: Part | None = None
+        self._part: FieldPart | None = None
         said = self._on_all_ranks(lambda: self._offer(values, index, shape, name, tolerance))
         _require_the_same("name, shape=, rtol= or atol=", [arguments for arguments, _ in said])
         offers = {rank: offer for rank, (_, offer) in enumerate(said) if offer}
@@ -153,7 +153,7 @@ class Assembly:
         arguments = f"{name!r}, shape={_as_shape(shape)}, {tolerance.as_keywords()}".rstrip(", ")
         if not array.size:
             return arguments, None
-        self._part = Part(array, index)
+        self._part = FieldPart(array, index)
         reach = _as_shape(shape) or self._part.reach()
         return arguments, _Offer(array.dtype, array.size, has_mask(array), reach)
 

@@ -21,7 +21,7 @@ _EDGE_SHARE = 4
 _FAR = np.iinfo(np.intp).max
 
 
-class Blame:
+class RankBlame:
     """Collects the differing items slab by slab. `bounds` is as in `Assembly`."""
 
     def __init__(self, shape: tuple[int, ...], bounds: Sequence[Bounds | None]) -> None:

@@ -21,9 +21,9 @@ from pytest_hpcinvariants.buffers.masks import unpack
 from pytest_hpcinvariants.buffers.memory import Array
 from pytest_hpcinvariants.buffers.stored import formats
 from pytest_hpcinvariants.buffers.stored.assembly import NO_OWNER, Assembly, Slab
-from pytest_hpcinvariants.buffers.stored.blame import Blame
+from pytest_hpcinvariants.buffers.stored.blame import RankBlame
 from pytest_hpcinvariants.buffers.stored.whole import (
-    Comparison,
+    GoldenComparison,
     describe_mismatch,
     describe_other,
     describe_unreadable,
@@ -47,14 +47,14 @@ class DistributedResult:
         self._assembly, self._tolerance = assembly, tolerance
         self.has_the_files = assembly.is_rank_0
 
-    def compare(self, path: Path) -> Comparison:
+    def compare(self, path: Path) -> GoldenComparison:
         given, size = self._assembly.items_given, math.prod(self._assembly.shape)
         if size - given > _MAX_GAP:
             problem = (
                 f"has a gap: the parts hold only {given:,} of its {size:,} items. "
                 "Look for a wrong index in part=, or a wrong shape="
             )
-            comparison = Comparison(problem=problem, is_malformed=True)
+            comparison = GoldenComparison(problem=problem, is_malformed=True)
         else:
             comparison = self._assembly.stream(functools.partial(self._compare, path))
         if comparison.problem:
@@ -73,11 +73,11 @@ class DistributedResult:
     def with_the_files(self, work: Callable[[], T]) -> T:
         return self._assembly.on_rank_0(work)
 
-    def _compare(self, path: Path, slabs: Iterator[Slab]) -> Comparison:
+    def _compare(self, path: Path, slabs: Iterator[Slab]) -> GoldenComparison:
         shape = self._assembly.shape
         comparison = self._compare_form(path)
         coverage = _Coverage(shape, self._tolerance)
-        found, blame = Differences(shape, self._tolerance), Blame(shape, self._assembly.bounds)
+        found, blame = Differences(shape, self._tolerance), RankBlame(shape, self._assembly.bounds)
         for slab in slabs:
             coverage.add(slab)
             if comparison.problem or coverage.gaps.count:
@@ -91,26 +91,26 @@ class DistributedResult:
                 found.add(slab.box, marked, stored, now, label=label)
                 blame.add(slab, marked)
         if problem := coverage.describe():
-            return Comparison(
+            return GoldenComparison(
                 problem=problem, is_malformed=True, ranks=tuple(sorted(coverage.ranks))
             )
         if found.count:
             problem = describe_mismatch(found, self._tolerance, blame.describe())
-            return Comparison(path, problem, ranks=blame.ranks)
+            return GoldenComparison(path, problem, ranks=blame.ranks)
         return comparison
 
-    def _compare_form(self, path: Path) -> Comparison:
+    def _compare_form(self, path: Path) -> GoldenComparison:
         try:
             stored = _map(path)
         except (FileNotFoundError, formats.DamagedFileError) as error:
-            return Comparison(problem=describe_unreadable(error))
+            return GoldenComparison(problem=describe_unreadable(error))
         shape, dtype = self._assembly.shape, self._assembly.dtype
         if stored.shape == shape and np.can_cast(stored.dtype, dtype, "equiv"):
             lacks_mask = self._assembly.has_mask and formats.predates_masks(path)
-            return Comparison(path, lacks_mask=lacks_mask)
+            return GoldenComparison(path, lacks_mask=lacks_mask)
         is_short = stored.ndim == len(shape) and stored.size > math.prod(shape)
         hint = ": the parts leave a gap at its end, or the array has shrunk" * is_short
-        return Comparison(path, describe_other(stored) + hint)
+        return GoldenComparison(path, describe_other(stored) + hint)
 
 
 class _Coverage:

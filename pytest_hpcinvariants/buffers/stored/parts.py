@@ -1,6 +1,6 @@
 """One rank's part of a global array: its items, and the place that `part=` gives them.
 
-The global shape is known only once all ranks have said how far their parts reach. So a `Part`
+The global shape is known only once all ranks have said how far their parts reach. So a `FieldPart`
 is made in two steps: from the index, and then `place`d in the shape.
 """
 
@@ -22,7 +22,7 @@ Taken = slice | Array
 Bounds = tuple[tuple[int, int], ...]
 
 
-class Part:
+class FieldPart:
     """The items `array`, which are `whole[index]`. It must not be empty."""
 
     def __init__(self, array: Array, index: Any) -> None:

@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass
-class Comparison:
+class GoldenComparison:
     """How a result compares with its golden file."""
 
     #: The file that was read, if there is one that can be.
@@ -63,7 +63,7 @@ class WholeResult:
         tolerance.validate(self._array)
         self.suffix = formats.suffix_for(self._leaves)
 
-    def compare(self, path: Path) -> Comparison:
+    def compare(self, path: Path) -> GoldenComparison:
         comparison = self._compare(path)
         if comparison.problem and self._array is not None:
             comparison.problem = f"({describe(self._array)}) {comparison.problem}"
@@ -76,25 +76,25 @@ class WholeResult:
         """Do some work where the files are, and give its result."""
         return work()
 
-    def _compare(self, path: Path) -> Comparison:
+    def _compare(self, path: Path) -> GoldenComparison:
         if not path.exists() and formats.other_format(path).exists():
             path = formats.other_format(path)
         try:
             stored = formats.load(path)
         except (FileNotFoundError, formats.DamagedFileError) as error:
-            return Comparison(problem=describe_unreadable(error))
+            return GoldenComparison(problem=describe_unreadable(error))
         leaves = self._leaves
         if formats.predates_masks(path):
             leaves = self._as_np_save_wrote_it(stored)
         lacks_mask = _has_masks(self._leaves) and leaves is not self._leaves
         changes = changes_between(stored, leaves, self._tolerance)
         if not changes:
-            return Comparison(path, lacks_mask=lacks_mask)
+            return GoldenComparison(path, lacks_mask=lacks_mask)
         if (old := single_array(stored)) is not None and single_array(leaves) is not None:
             found = changes[0].items
             problem = describe_mismatch(found, self._tolerance) if found else describe_other(old)
-            return Comparison(path, problem)
-        return Comparison(path, self._describe_container(changes))
+            return GoldenComparison(path, problem)
+        return GoldenComparison(path, self._describe_container(changes))
 
     def _as_np_save_wrote_it(self, stored: Leaves) -> Leaves:
         """The result as the first version stored it: with no mask, and a list as one array."""

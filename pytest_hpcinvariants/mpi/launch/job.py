@@ -258,7 +258,7 @@ class Job:
         member = self._connections[connection]
         assert member is not None
         match message:
-            case messages.Answer(state):
+            case messages.StateAnswer(state):
                 member.state = state
             case messages.Ended():
                 member.end = message

@@ -108,7 +108,7 @@ class Supervisor:
                 is_fetched = with_stack and not self.has_ended
                 state = self.fetch_state() if is_fetched else messages.RankState(self.files.phase())
                 self._forward_output()
-                self.control.send(messages.Answer(state))
+                self.control.send(messages.StateAnswer(state))
             case messages.Interrupt() if not self.has_ended:
                 self.send_signal(INTERRUPT_SIGNAL)
             case messages.AwaitExit(seconds):

@@ -77,7 +77,7 @@ class AskState(Message):
 
 
 @dataclass
-class Answer(Message):
+class StateAnswer(Message):
     state: RankState
 
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from pytest_hpcinvariants.findings import Finding, Report
 from pytest_hpcinvariants.phases.mlperf.archive import Workload, find_workloads
-from pytest_hpcinvariants.phases.mlperf.runs import Run, read_run
+from pytest_hpcinvariants.phases.mlperf.runs import ArchivedRun, read_run
 from pytest_hpcinvariants.phases.structure import Invocation, Structure
 from pytest_hpcinvariants.phases.times import Moment, format_seconds, require_one_clock
 from pytest_hpcinvariants.units import format_size
@@ -81,7 +81,7 @@ def check_workload(workload: Workload) -> MlperfReport:
     return report
 
 
-def _read_runs(workload: Workload) -> list[Run]:
+def _read_runs(workload: Workload) -> list[ArchivedRun]:
     """The timed runs, in order of start time."""
     if workload.problem:
         raise ValueError(f"the folder cannot be listed: {workload.problem}")
@@ -95,7 +95,7 @@ def _read_runs(workload: Workload) -> list[Run]:
     return [runs[index] for index in order]
 
 
-def _judge(name: str, runs: Sequence[Run]) -> MlperfReport:
+def _judge(name: str, runs: Sequence[ArchivedRun]) -> MlperfReport:
     if any(run.closed for run in runs):
         report = _check_runs(name, MLPERF_CHECKPOINTING, runs)
     else:
@@ -105,7 +105,7 @@ def _judge(name: str, runs: Sequence[Run]) -> MlperfReport:
     return report
 
 
-def _check_open(name: str, runs: Sequence[Run]) -> MlperfReport:
+def _check_open(name: str, runs: Sequence[ArchivedRun]) -> MlperfReport:
     """Only the gap between a write and the read that follows it can fail."""
     report = MlperfReport()
     for before, after in itertools.pairwise(runs):
@@ -119,7 +119,7 @@ def _check_open(name: str, runs: Sequence[Run]) -> MlperfReport:
     return report
 
 
-def _check_runs(name: str, structure: Structure, runs: Sequence[Run]) -> MlperfReport:
+def _check_runs(name: str, structure: Structure, runs: Sequence[ArchivedRun]) -> MlperfReport:
     gaps, pauses, warnings = [], [], []
     for before, after in itertools.pairwise(runs):
         gaps.append(gap := _gap(name, before, after))
@@ -140,7 +140,7 @@ def _check_runs(name: str, structure: Structure, runs: Sequence[Run]) -> MlperfR
     return MlperfReport(findings + warnings, gaps)
 
 
-def _clock_skew_warning(gap: Gap, before: Run, after: Run) -> list[Finding]:
+def _clock_skew_warning(gap: Gap, before: ArchivedRun, after: ArchivedRun) -> list[Finding]:
     """An exit and a launch that overlap by a moment, while the timed sections do not."""
     apart = after.start.seconds - before.end.seconds
     if not -_CLOCK_SKEW <= gap.seconds < 0 <= apart or before.end.zoned != after.start.zoned:
@@ -153,7 +153,7 @@ def _clock_skew_warning(gap: Gap, before: Run, after: Run) -> list[Finding]:
     return [Finding("phase-overlap", message, "warning")]
 
 
-def _gap(name: str, before: Run, after: Run) -> Gap:
+def _gap(name: str, before: ArchivedRun, after: ArchivedRun) -> Gap:
     exited, launched = before.invocation_end, after.invocation_start
     # Some rounds have only one of the two, which helps if it is on the summary's clock.
     if exited and launched:
@@ -168,7 +168,7 @@ def _gap(name: str, before: Run, after: Run) -> Gap:
     return Gap(name, round(start.seconds - end.seconds, 6), source, end, start)
 
 
-def _memory_warning(run: Run) -> list[Finding]:
+def _memory_warning(run: ArchivedRun) -> list[Finding]:
     try:
         written = run.counts["write"] * run.summary.size("metric.checkpoint_size_GB")
         # The list can put several hosts' memory in one entry, so only its sum is right.

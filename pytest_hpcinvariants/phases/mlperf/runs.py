@@ -106,7 +106,7 @@ class Document:
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class ArchivedRun:
     """One invocation of the benchmark."""
 
     name: str
@@ -128,7 +128,7 @@ class Run:
         return self.end.seconds - self.start.seconds
 
 
-def read_run(folder: Path) -> Run | None:
+def read_run(folder: Path) -> ArchivedRun | None:
     """The run in a folder, or None if the command there was not a timed one."""
     metadata = Document(folder, "*_metadata.json")
     if metadata.get("args.command") in _NOT_TIMED:
@@ -146,7 +146,9 @@ def read_run(folder: Path) -> Run | None:
     launched, exited = metadata.time("invocation_start_time"), metadata.time("invocation_end_time")
     if launched and exited:
         require_in_order(launched, exited)
-    return Run(folder.name, division == "closed", counts, start, end, launched, exited, summary)
+    return ArchivedRun(
+        folder.name, division == "closed", counts, start, end, launched, exited, summary
+    )
 
 
 def _only_file(run: Path, pattern: str) -> Path:

@@ -15,7 +15,7 @@ import pytest
 
 from pytest_hpcinvariants.buffers.stored.distributed import DistributedResult
 from pytest_hpcinvariants.buffers.stored.updates import Proposal
-from pytest_hpcinvariants.buffers.stored.whole import Comparison, WholeResult
+from pytest_hpcinvariants.buffers.stored.whole import GoldenComparison, WholeResult
 from pytest_hpcinvariants.buffers.tolerances import Tolerance
 from pytest_hpcinvariants.findings import Finding, Report
 from pytest_hpcinvariants.frames import user_location
@@ -96,14 +96,14 @@ class GoldenFile:
                 self._failure.unlink()  # That of an earlier run would now mislead.
         return Report()
 
-    def _mismatch(self, comparison: Comparison, *advice: str) -> Report:
+    def _mismatch(self, comparison: GoldenComparison, *advice: str) -> Report:
         message = f"{self._name!r} {comparison.problem}\n\n" + "\n".join(advice)
         finding = Finding(
             "stored-mismatch", message.rstrip(), "error", comparison.ranks, user_location()
         )
         return Report([finding])
 
-    def _propose(self, comparison: Comparison) -> None:
+    def _propose(self, comparison: GoldenComparison) -> None:
         is_satisfied = not comparison.problem and not comparison.lacks_mask
         contents = comparison.file
         if not (is_satisfied and self._tolerance.bitwise):
@@ -120,7 +120,7 @@ class GoldenFile:
             )
             self._checks.tell_run(PROPOSALS, dataclasses.asdict(proposal))
 
-    def _keep_evidence(self, comparison: Comparison) -> list[str]:
+    def _keep_evidence(self, comparison: GoldenComparison) -> list[str]:
         """Save the failing result and perhaps a picture. Give the lines that say where."""
         stored = comparison.file
         if stored is None:

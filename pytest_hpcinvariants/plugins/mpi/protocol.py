@@ -260,7 +260,7 @@ class Done(Numbered):
 
 
 @dataclass
-class Stop(Message):
+class EndSession(Message):
     """To a rank: end your pytest session."""
 
     has_failures: bool = False

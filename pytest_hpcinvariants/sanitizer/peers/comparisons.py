@@ -21,7 +21,7 @@ from pytest_hpcinvariants.sanitizer.state.communicators import Communicator
 from pytest_hpcinvariants.sanitizer.state.finding_log import FindingLog
 from pytest_hpcinvariants.sanitizer.state.operations import Comparison
 from pytest_hpcinvariants.sanitizer.state.progress import Progress
-from pytest_hpcinvariants.sanitizer.state.records import Caller, Part, Participant, Signature
+from pytest_hpcinvariants.sanitizer.state.records import Caller, Part, PartOfRank, Signature
 
 
 class Comparisons:
@@ -29,7 +29,7 @@ class Comparisons:
 
     def __init__(self, channel: Channel, findings: FindingLog, progress: Progress) -> None:
         self._channel, self._findings, self._progress = channel, findings, progress
-        self._shared: dict[tuple[int, int], dict[int, Participant]] = collections.defaultdict(dict)
+        self._shared: dict[tuple[int, int], dict[int, PartOfRank]] = collections.defaultdict(dict)
         #: How many collectives this rank has entered, by communicator key.
         self.entered: collections.Counter[int] = collections.Counter()
         #: By key and rank: the same for others, where there is no communicator to compare on.
@@ -79,7 +79,7 @@ class Comparisons:
     def _share(self, comparison: Comparison) -> None:
         if not comparison.is_shared:
             comparison.is_shared = True
-            mine = Participant(comparison.call, comparison.part, self._progress.has_failed)
+            mine = PartOfRank(comparison.call, comparison.part, self._progress.has_failed)
             note = comparison.comm.key, comparison.number, pickle.dumps(mine)
             self._channel.tell(comparison.comm.members, "part", note)
 

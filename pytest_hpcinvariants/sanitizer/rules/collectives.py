@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.sanitizer.rules.messages import order_mismatch, types_differ
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
-from pytest_hpcinvariants.sanitizer.state.records import Caller, Participant, Signature
+from pytest_hpcinvariants.sanitizer.state.records import Caller, PartOfRank, Signature
 from pytest_hpcinvariants.wording import format_ranks
 
 #: What the ranks disagree on, the calls and what to say of each, and the advice.
@@ -18,7 +18,7 @@ _Blocks = dict[tuple[int, int], list[Signature | None]]
 
 
 @functools.lru_cache(maxsize=64)  # a solver makes the same few calls over and over
-def mismatch(participants: tuple[Participant, ...], comm_name: str) -> Finding | None:
+def mismatch(participants: tuple[PartOfRank, ...], comm_name: str) -> Finding | None:
     by_rank = {each.call.rank: each for each in participants}
     found = _other_call(participants) or _other_setting(by_rank) or _other_data(by_rank)
     if found is None or isinstance(found, Finding):
@@ -30,7 +30,7 @@ def mismatch(participants: tuple[Participant, ...], comm_name: str) -> Finding |
     return finding("collective-mismatch", headline, sides, advice)
 
 
-def _other_call(participants: Sequence[Participant]) -> _Disagreement | None:
+def _other_call(participants: Sequence[PartOfRank]) -> _Disagreement | None:
     if len({each.part.name for each in participants}) == 1:
         return None
     return (
@@ -41,7 +41,7 @@ def _other_call(participants: Sequence[Participant]) -> _Disagreement | None:
     )
 
 
-def _other_setting(by_rank: Mapping[int, Participant]) -> _Disagreement | None:
+def _other_setting(by_rank: Mapping[int, PartOfRank]) -> _Disagreement | None:
     claims = {(each.part.agrees_with, each.part.settings): each for each in by_rank.values()}
     for (ranks, settings), claimant in claims.items():
         for name, _ in settings:
@@ -57,7 +57,7 @@ def _other_setting(by_rank: Mapping[int, Participant]) -> _Disagreement | None:
     return None
 
 
-def _other_data(by_rank: Mapping[int, Participant]) -> _Disagreement | Finding | None:
+def _other_data(by_rank: Mapping[int, PartOfRank]) -> _Disagreement | Finding | None:
     sent: _Blocks = collections.defaultdict(list)
     wanted: _Blocks = collections.defaultdict(list)
     for rank, (_, part, _) in by_rank.items():
@@ -80,7 +80,7 @@ def _other_data(by_rank: Mapping[int, Participant]) -> _Disagreement | Finding |
 
 
 def _other_peers(
-    by_rank: Mapping[int, Participant], sender: Participant, receiver: Participant, *counts: int
+    by_rank: Mapping[int, PartOfRank], sender: PartOfRank, receiver: PartOfRank, *counts: int
 ) -> _Disagreement:
     name = sender.part.name
     if sender.part.root_given is not None:
@@ -102,7 +102,7 @@ def _other_peers(
 
 
 def _other_block(
-    sender: Participant, sent: Signature, receiver: Caller, wanted: Signature
+    sender: PartOfRank, sent: Signature, receiver: Caller, wanted: Signature
 ) -> _Disagreement | Finding | None:
     in_c = bool(sender.call.compiled and receiver.compiled)
     is_type = types_differ(sent, wanted, in_c)

@@ -89,7 +89,7 @@ class Part(NamedTuple):
     root_given: str | None = None
 
 
-class Participant(NamedTuple):
+class PartOfRank(NamedTuple):
     """A part, and who plays it."""
 
     call: Caller

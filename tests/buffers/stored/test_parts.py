@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from pytest_hpcinvariants.buffers.blocks import boxes_of_shape
-from pytest_hpcinvariants.buffers.stored.parts import Part
+from pytest_hpcinvariants.buffers.stored.parts import FieldPart
 
 WHOLE = np.arange(1, 7 * 5 * 4 + 1).reshape(7, 5, 4)
 
@@ -19,7 +19,7 @@ WHOLE = np.arange(1, 7 * 5 * 4 + 1).reshape(7, 5, 4)
 )
 @pytest.mark.parametrize("slab_items", [3, 9, 45, 999])
 def test_the_slabs_get_exactly_what_numpy_selects(index, slab_items):
-    part = Part(np.asarray(WHOLE[index]), index)
+    part = FieldPart(np.asarray(WHOLE[index]), index)
     part.place(WHOLE.shape)
     assembled, expected = np.zeros_like(WHOLE), np.zeros_like(WHOLE)
     expected[index] = WHOLE[index]
@@ -40,7 +40,7 @@ def test_the_slabs_get_exactly_what_numpy_selects(index, slab_items):
     ],
 )
 def test_a_part_reaches_as_far_as_its_last_item(index, reach):
-    assert Part(WHOLE[index], index).reach() == reach
+    assert FieldPart(WHOLE[index], index).reach() == reach
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_part_reaches_as_far_as_its_last_item(index, reach):
 )
 def test_an_index_that_does_not_fit_is_refused(index, reason):
     def fit():
-        part = Part(np.zeros((3, 2)), index)
+        part = FieldPart(np.zeros((3, 2)), index)
         part.place(part.reach())
 
     with pytest.raises((TypeError, ValueError), match=reason):

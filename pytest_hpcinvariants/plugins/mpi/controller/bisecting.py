@@ -51,7 +51,7 @@ def blame_for_exit(tests: Sequence[pytest.Item], start: StartPool) -> str:
             _run(pool, chosen)
             if pool.promised == "" or not pool_end.end_scopes(pool, None)[1]:
                 return False
-            pool.job.tell_ranks(protocol.Stop())
+            pool.job.tell_ranks(protocol.EndSession())
             return pool_end.await_exit(pool, False, pool_end.exit_seconds(tests)) is not None
         finally:
             pool.job.kill()

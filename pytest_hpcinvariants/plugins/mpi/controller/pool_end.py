@@ -72,7 +72,7 @@ def interrupt(pool: Pool) -> list[Problem]:
 def let_survivors_exit(pool: Pool) -> str | None:
     """After `interrupt`: have the ranks that answered it exit, as far as they can."""
     survivors = [member for member in pool.interrupted if member.end is None]
-    pool.job.tell_ranks(protocol.Stop(), members=survivors)
+    pool.job.tell_ranks(protocol.EndSession(), members=survivors)
     deadline = time.monotonic() + _CLEAN_UP_SECONDS
     while time.monotonic() < deadline and not all(m.end or _finalizes(m) for m in survivors):
         pool.listen(deadline)
@@ -85,7 +85,7 @@ def let_survivors_exit(pool: Pool) -> str | None:
 
 
 def await_exit(pool: Pool, is_dirty: bool, seconds: float) -> str | None:
-    """After `Stop`: wait for the ranks to be gone, and say what went wrong if anything did.
+    """After `EndSession`: wait for the ranks to be gone, and say what went wrong if anything did.
 
     MPI_Finalize may wait for ever for what a test has left in MPI. That is no news, so with
     `is_dirty` it is forgiven. Nothing else is.

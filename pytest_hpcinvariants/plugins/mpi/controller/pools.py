@@ -202,7 +202,7 @@ class LaunchedPools:
         self.problems += problems
         trouble = None
         if is_alive:
-            pool.job.tell_ranks(protocol.Stop())
+            pool.job.tell_ranks(protocol.EndSession())
             trouble = pool_end.await_exit(
                 pool, not is_clean or bool(problems), pool_end.exit_seconds(pool.tests)
             )

@@ -124,7 +124,7 @@ class AdoptedPool:
     def _stop_ranks(self) -> str | None:
         """They go as far as they can without the run's exit code, which depends on how they go."""
         pool, seconds = self._pool, pool_end.exit_seconds(self._pool.tests)
-        pool.job.tell_ranks(protocol.Stop(bool(self._session.testsfailed or self.problems)))
+        pool.job.tell_ranks(protocol.EndSession(bool(self._session.testsfailed or self.problems)))
         pool.listen_until(lambda: len(pool.finished) == pool.job.size or bool(pool.ended), seconds)
         if pool.ended:
             pool.listen_until(lambda: len(pool.ended) == pool.job.size, DEATH_SECONDS)

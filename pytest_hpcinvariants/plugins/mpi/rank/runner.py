@@ -48,7 +48,7 @@ class Rank:
         self._config.stash[CONTROLLER] = self._hooks
         self._config.stash[WORLD] = World(*world.place() or dataclasses.astuple(link.world))
 
-    def serve(self) -> protocol.Stop:
+    def serve(self) -> protocol.EndSession:
         # The wrong world must be reported, and its ranks may never meet in a collective.
         self._link.channel.send(self._ready())
         while True:
@@ -63,7 +63,7 @@ class Rank:
                     pass  # it has had its effect on the last vote, in `_meet`
                 case protocol.Describe(keys):
                     self._link.channel.send(self._describe(keys))
-                case protocol.Stop():
+                case protocol.EndSession():
                     self._link.files.set_phase("exit")
                     return order
 
