@@ -100,7 +100,7 @@ def simulate(size, stub_argv):
         channel.send(protocol.Ready(rank, size, keys, {}, True))
     for control, _ in ranks:
         control.receive()
-        control.send(messages.Answer(messages.RankState()))
+        control.send(messages.StateAnswer(messages.RankState()))
     reports = [protocol.PhaseReport(w, time.time(), 0.001) for w in ("setup", "call", "teardown")]
     while isinstance(order := [channel.receive() for _, channel in ranks].pop(), protocol.Run):
         for _, channel in ranks:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 TUTORIAL = Path(__file__).parents[1] / "docs/tutorial.md"
 BLOCK = re.compile(r"^```(py|diff|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-TYPED = re.compile(r"(\(Pdb\) )(.*\n)")
+PROMPT = re.compile(r"\(Pdb\) ")
 # Only some versions of Python and pytest underline the expression that raised.
 CARETS = re.compile(r"^ +\^+\n", re.MULTILINE)
 
@@ -39,11 +39,11 @@ def shows(shown, printed):
 
 def run(project, block):
     command, shown = block.split("\n", 1)
-    typed = "".join(line for _, line in TYPED.findall(shown))
-    # A pipe, unlike a terminal, does not echo what is typed.
-    shown = TYPED.sub(r"\1", shown)
+    typed = [part.partition("\n")[0] + "\n" for part in PROMPT.split(shown)[1:]]
     arguments = shlex.split(command.removeprefix("$ pytest"))
-    printed = project.run(*arguments, typed=typed, env={"COLUMNS": "80"}).output
+    printed = project.run(*arguments, typed="".join(typed), env={"COLUMNS": "80"}).output
+    # A pipe, unlike a terminal, does not echo what is typed.
+    printed = PROMPT.sub(lambda prompt: prompt[0] + typed.pop(0), printed)
     assert shows(shown, CARETS.sub("", printed)), command
 
 
