@@ -14,6 +14,16 @@ from dateutil import parser
 
 _TIME_OF_DAY = re.compile(r"\d:\d\d|\d(T|(?<=\d{8}) |(?<=-\d\d) )\d{4}")
 _YEAR_LAST = re.compile(r"\s*(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d\d|\d{4})\b")
+# Spellings that dateutil does not know, or misreads: it takes GMT+2 for two hours behind.
+_RESPELLINGS = {
+    r"(?:GMT|UTC) ?(?=[-+]\d)": "",
+    r"\b([AP])\.\sM\.": r"\1M",
+    r"(?:午前|上午|오전) ?([\d:.]+)": r" \1 AM",
+    r"(?:午後|下午|오후) ?([\d:.]+)": r" \1 PM",
+    r"(\d{4})年(\d+)月(\d+)日": r"\1/\2/\3 ",
+    r"(?<=\.\d{4} )(\d\d?)\.(\d\d)\.(\d\d)": r"\1:\2:\3",
+    r"(?<=\.\d{4} )(\d\d?)\.(\d\d)$": r"\1:\2",
+}
 _NO_DATE = datetime.datetime.min
 
 
@@ -35,6 +45,8 @@ def parse_date(text: str, day_first: bool | None = None) -> datetime.datetime:
     Anything else is a `ValueError` that says what is wrong with it.
     """
     text = text.upper()
+    for spelling, usual in _RESPELLINGS.items():
+        text = re.sub(spelling, usual, text)
     if not _TIME_OF_DAY.search(text):
         raise ValueError("it is no date with a time of day")
     if year_last := _YEAR_LAST.match(text):

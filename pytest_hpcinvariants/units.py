@@ -18,6 +18,7 @@ _QUANTITY = re.compile(r"\s*([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(
 _DATA_UNIT = re.compile(r"(?:([kmgtpe])(i?))?(bytes?|bits?|b)", re.IGNORECASE)
 _PER_SECOND = re.compile(r"(.+?)\s*(/\s*s(?:ec(?:ond)?)?|ps)", re.IGNORECASE)
 _SECONDS = {
+    "ps": 1e-12,
     **dict.fromkeys(["ns", "nsec", "nanoseconds"], 1e-9),
     **dict.fromkeys(["us", "\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"], 1e-6),
     **dict.fromkeys(["usec", "microseconds"], 1e-6),

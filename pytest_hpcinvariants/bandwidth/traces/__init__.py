@@ -38,8 +38,8 @@ def read_trace(
     is "csv", "fio", "chrome" or "darshan". `direction`, `rank` and `name` (any part of an event's
     name) each select by one value or several, in any letter case. `columns` gives other names for
     the columns, as in `{"bytes": "size"}`. `time_unit` and `decimal` ("." or ",") say how a CSV
-    writes its numbers. A file that is wrong or ambiguous raises `ValueError`, with the line and
-    the cause.
+    writes its numbers; the first is also for a Chrome trace that is not in microseconds. A file
+    that is wrong or ambiguous raises `ValueError`, with the line and the cause.
     """
     if format is not None and format not in _FORMATS:
         raise ValueError(f"format={format!r} is unknown: give one of {', '.join(_FORMATS)}")
@@ -51,7 +51,7 @@ def read_trace(
     for label, each in files.items():
         file = TraceFile(each, label, options, rows_before, len(files))
         kind = format or next(key for key, reader in _FORMATS.items() if reader.recognises(file))
-        if kind != "csv" and (time_unit or decimal):
+        if (time_unit and kind not in ("csv", "chrome")) or (decimal and kind != "csv"):
             raise file.error(f"time_unit and decimal are for CSV, and this is a {kind} trace")
         rows = _FORMATS[kind].read(file)
         file.limit_rows(len(rows.start))

@@ -1,7 +1,8 @@
 """Reads Chrome's trace event JSON, in which a transfer is a span of time with `args.bytes`.
 
 A span is a complete event, a begin and an end on one thread, or an asynchronous pair with one id.
-Times are microseconds. `kineto` knows what PyTorch's profiler puts into this format.
+Times are microseconds, unless the user says otherwise. `kineto` knows what PyTorch's profiler puts
+into this format.
 """
 
 from __future__ import annotations
@@ -19,14 +20,18 @@ from pytest_hpcinvariants.bandwidth.traces import kineto
 from pytest_hpcinvariants.bandwidth.traces.kineto import Event
 from pytest_hpcinvariants.bandwidth.traces.rows import Row, Rows
 from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
+from pytest_hpcinvariants.bandwidth.traces.unit_names import unit_in_name
 from pytest_hpcinvariants.findings import InvariantWarning
 from pytest_hpcinvariants.text import describe_json_error
+from pytest_hpcinvariants.units import parse_size
 from pytest_hpcinvariants.wording import plural
 
 # The phases that open and close a span: on a thread, asynchronous, and its older form.
 _BEGINS, _ENDS = ("B", "b", "S"), ("E", "e", "F")
 # Beyond this many microseconds (11 days) a clock counts from an epoch, not from the trace's start.
 _FAR_FROM_ZERO = 1e12
+# In microseconds, this is past the year 5000.
+_TOO_LATE = 1e17
 # How many open begins of one id an end is compared with. It keeps the reading linear.
 _MAX_NESTING = 256
 
@@ -50,30 +55,53 @@ def read(file: TraceFile) -> Rows:
     kineto.copy_sizes_to_kernels(events.values())
     spans = [*_complete_spans(file, events, size_key), *_paired_spans(file, events, size_key)]
     spans = [span for span in spans if not kineto.is_host_call(span.event)]
-    if not spans and file.file_count == 1:
+    if file.file_count == 1 and not any(_has_size(span.event, size_key) for span in spans):
         raise file.error(
             f"no event with a duration has args.{size_key}: "
             'name the argument that holds the size, as in columns={"bytes": "size"}'
         )
 
     first = min((span.start for span in spans), default=0)
+    if first >= _TOO_LATE and not file.options.time_unit:
+        raise file.error(
+            f"ts reaches {first:.0f}, which looks like ns since 1970, but the format's unit is us: "
+            'give the unit as in time_unit="ns"'
+        )
+    unit = Fraction(str(file.options.time_unit or 1e-6))
     zero = first if first > _FAR_FROM_ZERO else 0
     info = document.get("distributedInfo")
     rank = info.get("rank") if isinstance(info, dict) else None
     rows = Rows.of(_row(file, span, size_key, zero, rank) for span in spans)
+    rows.start, rows.end = rows.start / float(1 / unit), rows.end / float(1 / unit)
+    rows.nbytes[[size_key in each.event["args"] for each in spans]] *= _size_unit(file, size_key)
 
     times = [time for span in spans for time in (span.start, span.duration)]
     # The start and the duration are each cut to the clock's step, so an end can be two steps early.
     step = 1.0 if all(time % 1 == 0 for time in times) else max(1e-3, math.ulp(max(times)))
     base = _number(file, document, "baseTimeNanoseconds", "the header", default=0)
-    rows.resolution, rows.origin = 2 * step / 1e6, Fraction(zero) / 10**6 + Fraction(base) / 10**9
+    rows.resolution = 2 * step / float(1 / unit)
+    rows.origin = Fraction(zero) * unit + Fraction(base) / 10**9
     return rows
 
 
+def _has_size(event: Event, size_key: str) -> bool:
+    return size_key in event["args"] or kineto.ELEMENTS in event["args"]
+
+
+def _size_unit(file: TraceFile, size_key: str) -> float:
+    try:
+        return parse_size(f"1 {unit_in_name(size_key, is_size=True) or 'B'}", "unit")
+    except ValueError as error:
+        raise file.error(f"in the name args.{size_key}, {error}") from None
+
+
 def _row(file: TraceFile, span: _Span, size_key: str, zero: float, rank: object) -> Row:
+    """Its times are still in the file's unit."""
     event, args, keys = span.event, span.event["args"], file.options.columns
     if size_key in args:
         nbytes = _number(file, args, size_key, span.place)
+    elif kineto.ELEMENTS not in args:
+        nbytes = math.nan
     elif count := _number(file, args, kineto.ELEMENTS, span.place):
         item_size = kineto.item_size(args.get("dtype"))
         if item_size is None:
@@ -82,8 +110,8 @@ def _row(file: TraceFile, span: _Span, size_key: str, zero: float, rank: object)
     else:
         nbytes = 0
     return Row(
-        (span.start - zero) / 1e6,
-        (span.start - zero + span.duration) / 1e6,
+        span.start - zero,
+        span.start - zero + span.duration,
         nbytes,
         span.place,
         args.get(keys.get("direction", "direction"), kineto.direction(event)),
@@ -98,10 +126,10 @@ def _parse(file: TraceFile, size_key: str) -> dict[str, Any]:
         """Most of a profile is not transfers, and would fill the memory."""
         if value.get("ph") is None:
             return value
-        if not isinstance(args := value.get("args"), dict):
-            args = value["args"] = {}
-        is_sized = size_key in args or kineto.ELEMENTS in args or kineto.is_nccl_kernel(value)
-        return value if is_sized or value["ph"] in _BEGINS + _ENDS else None
+        if not isinstance(value.get("args"), dict):
+            value["args"] = {}
+        is_transfer = _has_size(value, size_key) or kineto.is_transfer(value)
+        return value if is_transfer or value["ph"] in _BEGINS + _ENDS else None
 
     text = file.text.rstrip()
     if text.lstrip().startswith("[") and not text.endswith("]"):
@@ -132,8 +160,7 @@ def _events(file: TraceFile, document: dict[str, Any]) -> dict[str, Event]:
 
 def _complete_spans(file: TraceFile, events: dict[str, Event], size_key: str) -> Iterator[_Span]:
     for place, event in events.items():
-        is_collective = kineto.ELEMENTS in event["args"] and kineto.is_nccl_kernel(event)
-        if event["ph"] == "X" and (size_key in event["args"] or is_collective):
+        if event["ph"] == "X" and (size_key in event["args"] or kineto.is_transfer(event)):
             start, duration = (_number(file, event, key, place) for key in ("ts", "dur"))
             yield _Span(place, event, start, duration)
 

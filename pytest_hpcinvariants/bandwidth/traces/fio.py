@@ -18,7 +18,7 @@ from pytest_hpcinvariants.bandwidth.traces.rows import Rows
 from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
 
 _ENTRY = re.compile(r"\s*\d{1,18}" + r"\s*,\s*\d{1,18}" * 3 + r"\s*(?:,[\s\da-fx,]*)?", re.ASCII)
-_LOG_KIND = re.compile(r"_(lat|clat|slat|bw|iops|clat_hist)(\.\d+)?\.log\b", re.IGNORECASE)
+_LOG_KIND = re.compile(r"_(lat|clat|slat|bw|iops|clat_hist)(\.\d+)?\.(log|txt)\b", re.IGNORECASE)
 _DIRECTIONS = ["read", "write", "trim"]
 # An I/O that began in 2001 or later by the Unix epoch: no job runs for that many milliseconds.
 _EPOCH_MS = 10**12
@@ -103,6 +103,8 @@ def _entries(file: TraceFile) -> tuple[NDArray[np.int64], Indices]:
         expected = "time in ms, latency in ns, direction, bytes"
         cause = f"{lines[number - 1].strip()[:80]!r} is not a fio entry ({expected})"
         raise file.error(cause, number) from None
+    if lines[-1].strip() and lines[-1].count(",") < min(lines[numbers[0] - 1].count(","), 4):
+        raise file.error("the last entry is cut short: take it out", len(lines))
     return entries.astype(np.int64).T, numbers
 
 

@@ -39,6 +39,11 @@ def is_nccl_kernel(event: Event) -> bool:
     return ELEMENTS in event["args"] or bool(_NCCL_KERNEL.search(str(event.get("name"))))
 
 
+def is_transfer(event: Event) -> bool:
+    """True for a copy or a collective on the device, whether or not the profile has its size."""
+    return is_nccl_kernel(event) or str(event.get("cat")).lower() in ("gpu_memcpy", "memcpy")
+
+
 def copy_sizes_to_kernels(events: Iterable[Event]) -> None:
     """Older profiles give a collective's size only on the host's call, tied to it by an id."""
     calls, kernels = {}, []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from pytest_hpcinvariants.bandwidth.labels import Labels
 from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
 from pytest_hpcinvariants.bandwidth.transfers import Transfers, first_problem
 from pytest_hpcinvariants.bandwidth.windows import Floats
+from pytest_hpcinvariants.findings import InvariantWarning
+from pytest_hpcinvariants.wording import plural
 
 Mask = NDArray[np.bool_]
 
@@ -23,6 +26,7 @@ class Row(NamedTuple):
 
     start: float
     end: float
+    #: NaN if the file does not give it.
     nbytes: float
     #: Words that locate it in its file.
     place: str
@@ -65,6 +69,11 @@ class Rows:
 
     def to_transfers(self, file: TraceFile, chosen: Mask) -> Transfers:
         """The chosen rows, or the file's error for the first of them that is no transfer."""
+        if (unsized := chosen & np.isnan(self.nbytes)).any():
+            count, first = plural(int(unsized.sum()), "transfer"), self.places[unsized.argmax()]
+            message = f"{file.path}: left out {count} with no size, from {first}"
+            warnings.warn(message, InvariantWarning, stacklevel=3)
+            chosen = chosen & ~unsized
         columns = self.start[chosen], self.end[chosen], self.nbytes[chosen]
         places = self.places.take(chosen)
         if found := first_problem(*columns):

@@ -138,3 +138,19 @@ def test_nccl_kernels_are_read_once_with_the_size_of_their_elements(read):
     assert read(text, direction=["allreduce", "recv"]).nbytes.tolist() == [200, 800]
     with pytest.raises(ValueError, match="dtype 'Quad' is unknown"):
         read(text.replace("Long", "Quad"))
+
+
+def test_a_chosen_transfer_with_no_size_is_a_warning(read):
+    text = profile(event("Memcpy HtoD", 0, 1, 7), collective("kernel", "ncclDevKernel_Send", 5, 1))
+    assert len(read(text, direction="HtoD")) == 1
+    with pytest.warns(InvariantWarning, match="left out 1 transfer with no size, from event 1"):
+        assert len(read(text)) == 1
+
+
+def test_other_units_than_the_formats_must_be_named(read, rows):
+    text = profile(event("a", EPOCH * 1000 + 1, 50, 3)).replace("bytes", "sizeKiB")
+    with pytest.raises(ValueError, match=r"looks like ns since 1970.*time_unit="):
+        read(text, columns={"bytes": "sizeKiB"})
+    transfers = read(text, columns={"bytes": "sizeKiB"}, time_unit="ns")
+    assert rows(transfers) == [(0, 50e-9, 3072)]
+    assert float(transfers.origin) == EPOCH / 1e6

@@ -24,7 +24,8 @@ def test_the_millisecond_clock_raises_no_false_alarm(read):
     [
         ("500, 81234, 1, 0, 0\n", "a_lat.1.log", "line 1: a block size of 0 marks an averaged log"),
         (LOG + "12, 30", "a_lat.1.log", "line 4: '12, 30' is not a fio entry"),
-        (LOG + "12, 30, 7, 512", "a_lat.1.log", "line 4: direction 7"),
+        (LOG + "12, 30, 7, 512, 0", "a_lat.1.log", "line 4: direction 7"),
+        (LOG + "12, 30, 1, 51", "a_lat.1.log", "line 4: the last entry is cut short"),
         (LOG, "a_bw.1.log", "fio's bw log"),
         (LOG, "a_slat.log", "fio's slat log"),
     ],

@@ -29,6 +29,10 @@ AS_SAVED = {
     "empty rows": CLEAN.replace("\n", ",\n,,,\n\n  \n"),
     "joined files": "start,end,bytes\n0.5,1.25,4096\nstart,end,bytes\n1200,1300.5,1048576\n",
     "units in headings": "start_ms,End [s],bytes (KiB)\n500,1.25,4\n1200000,1300.5,1024\n",
+    "units in camel case": "StartMs,endUs,bytesKiB\n500,1250000,4\n1200000,1300500000,1024\n",
+    "units after spaces": "start (ms) end (s) bytes (KiB)\n500 1.25 4\n1200000 1300.5 1024\n",
+    "units that are none of ours": "Took 20 ms in US, contact us\nstart,end,bytes,bytes/s,lag_ms\n"
+    "0.5,1.25,4096,9,750\n1200,1300.5,1048576,9,100500\n",
     "units row": "start,end,bytes\n[ms],-,KiB\n500,1.25,4\n1200000,1300.5,1024\n",
     "blank units row": CLEAN.replace("bytes\n", "bytes\n,,-\n"),
     "units in cells": "start,end,bytes\n500 ms,1.25 s,4 KiB\n20 min,1300.5,1MiB\n",
@@ -36,6 +40,8 @@ AS_SAVED = {
     "total": CLEAN + "Total,,1052672\n\n",
     "total with times": "name,start,end,bytes\nsum,.5,1.25,4096\nsum,1200,1300.5,1048576\n"
     "Total,.5,1300.5,1052672",
+    "sum with times": "name,start,end,bytes\na,.5,1.25,4096\na,1200,1300.5,1048576\n"
+    "Summe,1200.5,1301.75,1052672",
     "full width": CLEAN.replace("0.5,", "\uff10\uff0e\uff15,", 1),
     "code fence": f"```csv\n{CLEAN}```\n",
     "rows with no size": "start,end,bytes,name\n0,1,,fft\n.5,1.25,4096,copy\n2,3,,fft\n"
@@ -63,6 +69,36 @@ def test_other_columns_can_be_named(read, rows):
     text = "T0,Done At,size,bytes\n500,1250,4096,9\n1200000,1300500,1048576,9\n"
     columns = {"start": "t0", "end": "done at", "bytes": "Size"}
     assert rows(read(text, columns=columns, time_unit="ms")) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds", "size", "nbytes"),
+    [
+        ("{}Ns", 1e-9, "SizeMB", 1e6),
+        ("{}_millis", 1e-3, "megabytes", 1e6),
+        ("usec-{}", 1e-6, "KiB_written", 1024),
+        ("{}TIMEMS", 1e-3, "size_kB", 1000),
+        ("{} in ps", 1e-12, "size.bits", 1 / 8),
+        ("{}s", 1, "status", 1),
+    ],
+)
+def test_a_unit_is_found_anywhere_in_a_named_column(read, rows, time, seconds, size, nbytes):
+    columns = {"start": time.format("begin"), "end": time.format("stop"), "bytes": size}
+    transfers = read(",".join(columns.values()) + "\n1,2,8", columns=columns)
+    assert rows(transfers) == [(seconds, 2 * seconds, 8 * nbytes)]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "message"),
+    [
+        ("start,busy_cycles,bytes\n1,2,3", {"duration": "busy_cycles"}, "'cycles'.*time_unit="),
+        ("start,end,sectors\n1,2,3", {"bytes": "sectors"}, "unknown unit 'sectors'"),
+        ("start,end,size,unit\n1,2,3,MiB", {"bytes": "size"}, "'unit' speaks of MiB"),
+    ],
+)
+def test_a_named_column_in_a_doubtful_unit_is_refused(read, text, columns, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, columns=columns)
 
 
 def test_the_decimal_mark_settles_an_ambiguous_file(read, rows):
@@ -102,6 +138,16 @@ def test_rows_are_selected_and_keep_their_lines(read):
         ("start,end,bytes,rank\n0,1,,3\n0,1,2,3", "line 2: bytes is empty"),
         ("start;end;bytes\n0;1;2\n0;1;65,000\n0;1;2", "line 3: '65,000' could have a decimal"),
         (CLEAN + "0,1,\n0,1,2", "line 4: bytes is empty"),
+        ("start,end,bytes,name\n0,1,,fft\n0,1,2,put\n0,1,,put", "line 4: bytes is empty"),
+        ("start,end,bytes,offset\n0,1,2,0xa\n\n0,1,,0xb", "line 4: bytes is empty"),
+        ("name,start,end,bytes\na,0,1,2\ntotal,1,2,90", "line 3: .*not the sum of the others"),
+        ("kind start end bytes id\n0 1 2 3", "line 2: .*spaces do not show which is empty"),
+        ("# all times in ms\n" + CLEAN, "text above the header speaks of ms.*time_unit="),
+        ("start,end,bytes,Time unit\n30,50,5,us", "the column 'Time unit' speaks of us"),
+        ("start,end,bytes,lag_ms\n30,50,5,20", "end - start equals the column 'lag_ms'"),
+        ("start,end,bytes\n1 ms,2 ms,5\n30,50,5", "only some of the cells of start have a unit"),
+        ("start,end,bytes\n0,0,5\n30 ms,50,5", "start has a unit, but end has none"),
+        ("start,end,bytes\n6e10,6.1e10,5", "looks like ns since a machine's start"),
         (CLEAN + "0,nan,1\n0,1,2", "line 4: end is 'nan'"),
         ("start;end;bytes\n0,5;2;65,536\n0;1;2", "line 2: bytes is '65,536'"),
         ("start,end,bytes\n1800000000000,1800000000020,5", "looks like ms since 1970.*time_unit="),
@@ -137,12 +183,14 @@ def test_a_wrong_or_ambiguous_file_gets_its_line_and_cause(text, message, read):
         ("start,duration_ms,bytes\n1800000000,500,5", {}, 0.5),
         ("start,end,bytes\n46000.25,46000.5,5", {"time_unit": "d"}, 21600),
         ("start,end,bytes\n46000.123456789,46000.623456789,5", {}, 0.5),
+        ("in ms\nstart,end,bytes\n30,50,5", {"time_unit": "ms"}, 0.02),
+        ("start (UTC),end (UTC),bytes\n31.7.2025 9.00,31.7.2025 9.00.30,5", {}, 30),
         ("start,end,bytes\n3/4/2025 9:00,13/4/2025 9:00,5", {}, 10 * 86400),
         ("start,end,bytes\n4/3/25 9:00 AM,4/13/25 9:00 PM,5", {}, 10.5 * 86400),
     ],
 )
 def test_a_unit_that_is_given_or_plain_is_used(read, text, options, seconds):
-    transfers = read(f"{text}\n{text.splitlines()[1]}", **options)
+    transfers = read(f"{text}\n{text.splitlines()[-1]}", **options)
     assert transfers.end - transfers.start == pytest.approx([seconds] * 2, rel=1e-6)
 
 

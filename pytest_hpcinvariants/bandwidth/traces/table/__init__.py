@@ -1,11 +1,13 @@
 """Reads CSV and its relatives, as programs write them and as people save them again.
 
 `header` finds the columns by name, `columns` settles their units, `blocks` splits the text into
-cells, and `cells` reads a number or a date in any of its spellings.
+cells, `cells` reads a number or a date in any of its spellings, and `other_rows` knows the rows
+that are no transfers.
 """
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 import re
@@ -32,11 +34,15 @@ from pytest_hpcinvariants.bandwidth.traces.table.columns import (
     resolution_of,
 )
 from pytest_hpcinvariants.bandwidth.traces.table.header import find_header
+from pytest_hpcinvariants.bandwidth.traces.table.other_rows import (
+    NO_SIZE,
+    TOTAL,
+    is_total_with_times,
+    kind_columns,
+    refuse_lost_sizes,
+)
 from pytest_hpcinvariants.dates import is_day_first
 
-_TOTAL = re.compile(
-    r"(grand )?(totals?|totale|totaal|sum|summe|gesamt\w*|somme|合计|合計|итого)\b:?", re.I
-)
 # Nsight Systems gives a fill a size, though it crosses no link.
 _NSIGHT_FILL = "[CUDA memset]"
 # Stands for an empty cell while numpy parses the sizes.
@@ -73,13 +79,18 @@ class _TableReader:
         self._fields = {key: at for key, (at, _) in header.columns.items() if key in needed}
         # A profiler lists other events too, and has a column that says what they are. In a table
         # with no such column, an empty size is a lost one.
-        about_transfers = len(header.columns.keys() - {"name"})
-        self._may_lack_size = len(list(filter(None, header.cells))) > about_transfers
+        self._may_lack_size = bool(kind_columns(header))
+        self._lacks_sizes = False
 
     def read(self) -> Rows:
         parts = [self._at_once(block) or self._row_by_row(block) for block in self._blocks]
         parts = parts or [self._row_by_row(Block(self._file, self._header, 0, ""))]
-        lines, start, until, nbytes, *texts = map(np.concatenate, zip(*parts, strict=True))
+        whole = list(map(np.concatenate, zip(*parts, strict=True)))
+        if self._lacks_sizes:
+            refuse_lost_sizes(self._header, self._blocks)
+        if len(whole[0]) > 1 and is_total_with_times(self._blocks[-1], whole[0][-1], whole[3]):
+            whole = [column[:-1] for column in whole]
+        lines, start, until, nbytes, *texts = whole
         columns = self._columns
         refuse_doubtful_units(self._file, columns, start, until)
         rows = Rows(
@@ -102,7 +113,7 @@ class _TableReader:
 
     def _at_once(self, block: Block) -> _Parsed | None:
         """None if the block has anything but plain numbers, of which each makes sense."""
-        if block is self._blocks[-1] and _TOTAL.search(block.text[-1000:]):
+        if block is self._blocks[-1] and TOTAL.search(block.text[-1000:]):
             return None
         numeric, size = self._columns.all(), self._columns.size
         types: dict[int, Any] = dict.fromkeys(self._fields.values(), object)
@@ -123,6 +134,7 @@ class _TableReader:
             "," in each or "." in each for column in texts for each in set(column)
         ):
             return None  # Their points and commas have been swapped along with the numbers'.
+        self._lacks_sizes |= not sized.all()
         return [np.flatnonzero(sized) + block.first_line, *values, *texts]
 
     def _row_by_row(self, block: Block) -> _Parsed:
@@ -130,12 +142,17 @@ class _TableReader:
         while records and block is self._blocks[-1] and self._is_total(records[-1][1]):
             records.pop()
         size_at, width = self._columns.size.position, len(self._header.cells)
-        rows = [
-            (line, *self._numbers(line, cells), *(cells[at] for at in self._fields.values()))
-            for line, given in records
-            if (cells := self._padded(given))[size_at] not in ("", "-")
-            or not (self._may_lack_size and len(given) >= width)
-        ]
+        rows = []
+        for line, given in records:
+            cells = self._padded(given)
+            if len(given) < width and self._header.delimiter == " ":
+                cause = f"the row has {len(given)} cells and the header {width}, and spaces do not"
+                raise self._file.error(f"{cause} show which is empty: save it as CSV", line)
+            if cells[size_at] in NO_SIZE and self._may_lack_size and len(given) >= width:
+                self._lacks_sizes = True
+            else:
+                texts = (cells[at] for at in self._fields.values())
+                rows.append((line, *self._numbers(line, cells), *texts))
         types = [np.intp, float, float, float, *[object] * len(self._fields)]
         return [np.array([row[i] for row in rows], kind) for i, kind in enumerate(types)]
 
@@ -149,16 +166,15 @@ class _TableReader:
                 raise self._file.error(f"{column.name} is {found}: {error}", line) from None
 
     def _is_total(self, cells: list[str]) -> bool:
-        """True for a row that is labelled a total, and is not a transfer called "sum"."""
-        label = next(filter(_TOTAL.match, cells), None)
-        if label is None:
+        """True for a row that is labelled a total, and cannot be a transfer called "sum"."""
+        if not any(map(TOTAL.match, cells)):
             return False
         try:
-            list(self._numbers(0, self._padded(cells)))
+            for column in self._columns.all():
+                copy.deepcopy(column).read(self._padded(cells)[column.position], self._spelling)
         except ValueError:
             return True
-        is_plainly_total = label.lower().rstrip(":") in ("total", "totals", "grand total")
-        return is_plainly_total and self._blocks[-1].text.count(label) == 1
+        return False
 
     def _first_record(self) -> tuple[int, list[str]]:
         blocks = split_into_blocks(self._file, self._header)

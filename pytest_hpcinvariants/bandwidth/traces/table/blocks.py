@@ -10,7 +10,7 @@ import csv
 import dataclasses
 import io
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,15 @@ class Block:
         except csv.Error as error:
             cause = f"the row cannot be read; is a quote left open? ({error})"
             raise self.file.error(cause, line) from None
+
+    def texts(self, positions: Sequence[int]) -> list[NDArray[Any]]:
+        """The line numbers, and then the cells of the columns at these positions."""
+        if table := self.table(dict.fromkeys(positions, object), ".", str.strip):
+            lines = np.arange(len(table[positions[0]])) + self.first_line
+            return [lines, *(table[at] for at in positions)]
+        rows = [(line, cells) for line, cells in self.records() if len(cells) > max(positions)]
+        columns = (np.array([cells[at] for _, cells in rows], object) for at in positions)
+        return [np.array([line for line, _ in rows], np.intp), *columns]
 
     def table(
         self, types: Mapping[int, Any], mark: str | None, converters: Any = None

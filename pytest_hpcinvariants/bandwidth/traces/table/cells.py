@@ -38,7 +38,7 @@ _NUMBER = {
     for mark, group in (".,", ",.")
 }
 _SECONDS = re.compile(r"(?<=\d:\d\d):([0-5]\d(?:[.,]\d+)?)")
-_DATE = re.compile(r"\d[-/. ].*\d:\d\d|\d{8}T\d{4}")
+_DATE = re.compile(r"\d[-/. 年].*\d:\d\d|\d{8}T\d{4}|\d\.\d{4} \d\d?\.\d\d")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +59,13 @@ class Column:
     scale: float
     #: The same if the file or the user has said so, and None if it is only the default.
     stated: float | None
+    #: True if the heading or the user has said so, and not only the first cell.
+    has_unit_for_all: bool = False
     #: Whole seconds to take off each time.
     origin: int = 0
+    #: The units that cells have named, and the number of those cells that are not zero.
+    cell_units: set[float] = dataclasses.field(default_factory=set)
+    cells_with_unit: int = 0
 
     def to_plain(self, values: Any) -> Any:
         """Seconds or bytes, from one number or an array of numbers in the column's unit."""
@@ -84,7 +89,9 @@ class Column:
             expected = "bytes" if is_size else "seconds, or a date with its time of day"
             raise ValueError(f"give a number of {expected}")
         if unit:
-            return float(_scaled(float(number), unit_size(unit, is_size)) - self.origin)
+            self.cell_units.add(scale := unit_size(unit, is_size))
+            self.cells_with_unit += bool(float(number))
+            return float(_scaled(float(number), scale) - self.origin)
         value = float(self.to_plain(np.longdouble(number) if self.origin else float(number)))
         could_be_groups = is_size and self.scale == 1 and value % 1
         if could_be_groups and all(each.fullmatch(text) for each in _NUMBER.values()):

@@ -7,6 +7,7 @@ ceiling. A column with no unit is in seconds only while nothing in the file spea
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 
 import numpy as np
@@ -14,13 +15,15 @@ import numpy as np
 from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
 from pytest_hpcinvariants.bandwidth.traces.table.cells import Column, is_date, own_unit, unit_size
 from pytest_hpcinvariants.bandwidth.traces.table.header import Header
+from pytest_hpcinvariants.bandwidth.traces.unit_names import unit_in_name, unit_in_prose
 from pytest_hpcinvariants.bandwidth.windows import Floats
 
+_UNIT_COLUMN = re.compile(r"units?\W*$", re.IGNORECASE)
 _DAY = 86400.0
 # Seconds since 1970 and a spreadsheet's day numbers, from about the year 2000 to 2100.
 _EPOCH_SECONDS, _SPREADSHEET_DAYS = (1e9, 4.2e9), (36526, 73050)
-# As seconds, this is past the year 5000.
-_TOO_LATE = 1e11
+# As seconds, this is past the year 2286.
+_TOO_LATE = 1e10
 
 
 @dataclasses.dataclass
@@ -44,6 +47,8 @@ def numeric_columns(file: TraceFile, header: Header, first_row: list[str]) -> Co
     names = "start", "duration" if has_duration else "end", "bytes"
     start, until, size = (_column(file, header, name, first_row) for name in names)
     columns = Columns(start, until, size)
+    _refuse_unit_named_elsewhere(file, header, columns, first_row)
+    _refuse_times_like_a_duration(file, header, columns, first_row)
     if file.options.time_unit and all(header.columns[each.name][1] for each in (start, until)):
         for each in (start, until):
             if each.scale != file.options.time_unit:
@@ -58,23 +63,26 @@ def numeric_columns(file: TraceFile, header: Header, first_row: list[str]) -> Co
 
 def refuse_doubtful_units(file: TraceFile, columns: Columns, start: Floats, until: Floats) -> None:
     """Raise `ValueError` if a column that was read as seconds may well be something else."""
+    for column in (columns.start, columns.until):
+        column.stated = column.stated or min(column.cell_units, default=None)
     pairs = (columns.start, start, columns.until), (columns.until, until, columns.start)
     for column, times, other in pairs:
-        if column.stated or not len(times) or not np.isfinite(times).all():
+        has_bare_cells = np.count_nonzero(times) > column.cells_with_unit
+        if column.cell_units - {1} and has_bare_cells and not column.has_unit_for_all:
+            unit, cause = "ms", f"only some of the cells of {column.name} have a unit"
+        elif column.stated or not len(times) or not np.isfinite(times).all():
             continue
-        if other.stated not in (None, 1) and not _must_be_seconds(column, other, start, until):
+        elif other.stated not in (None, 1) and not _must_be_seconds(column, other, start, until):
             unit, cause = "ms", f"{other.name} has a unit, but {column.name} has none"
         elif column.name != "duration" and (latest := times.max()) >= _TOO_LATE:
-            unit = "ms" if latest < 1e14 else "us" if latest < 1e17 else "ns"
-            cause = f"{column.name} reaches {latest:.0f}, which looks like {unit} since 1970"
+            unit = "ms" if 1e12 <= latest < 1e13 else "us" if 1e15 <= latest < 1e16 else "ns"
+            since = "since 1970" if unit != "ns" or latest >= 1e18 else "since a machine's start"
+            cause = f"{column.name} reaches {latest:.0f}, which looks like {unit} {since}"
         elif column.name != "duration" and _are_spreadsheet_days(times):
             unit, cause = "d", f"{column.name} looks like a spreadsheet's day numbers"
         else:
             continue
-        raise file.error(
-            f'{cause}: put its unit in the heading, as in "{column.name} ({unit})", '
-            f'or give it as in time_unit="{unit}"'
-        )
+        raise file.error(f"{cause}: {_remedy(column, unit)}")
 
 
 def resolution_of(columns: Columns) -> float:
@@ -89,11 +97,54 @@ def _column(file: TraceFile, header: Header, name: str, first_row: list[str]) ->
     try:
         scale = unit_size(unit, is_size) if unit else scale
     except ValueError as error:
-        if scale is None:
-            cause = f"in the heading {header.cells[position]!r}, {error}"
+        if scale is None and not is_date(cell):
+            remedy = "" if is_size else '. Or say what it stands for, as in time_unit="ns"'
+            cause = f"in the heading {header.cells[position]!r}, {error}{remedy}"
             raise file.error(cause, header.line) from None
     stated = scale or (None if is_size else 1.0 if is_date(cell) else own_unit(cell))
-    return Column(name, position, scale or 1.0, stated)
+    return Column(name, position, scale or 1.0, stated, has_unit_for_all=scale is not None)
+
+
+def _refuse_unit_named_elsewhere(
+    file: TraceFile, header: Header, columns: Columns, first_row: list[str]
+) -> None:
+    """A title or another column may give a unit, without saying for sure which column has it."""
+    cells = list(zip(header.cells, first_row, strict=False))
+    sources = {f"the column {name!r}": cell for name, cell in cells if _UNIT_COLUMN.search(name)}
+    sources["the text above the header"] = header.title
+    for column in columns.all():
+        is_size = column is columns.size
+        says_bytes = is_size and "byte" in header.cells[column.position].lower()
+        if column.stated or says_bytes or (is_size and first_row[column.position][-1:].isalpha()):
+            continue
+        for source, text in sources.items():
+            if unit := unit_in_prose(text, is_size):
+                cause = f"{source} speaks of {unit}, but {column.name} has no unit"
+                raise file.error(f"{cause}: {_remedy(column, unit)}")
+
+
+def _refuse_times_like_a_duration(
+    file: TraceFile, header: Header, columns: Columns, first_row: list[str]
+) -> None:
+    """With 500, 510 and a `latency_ms` of 10, the first two are milliseconds as well."""
+    if columns.until.name != "end" or columns.start.stated or columns.until.stated:
+        return
+    for name, cell in zip(header.cells, first_row, strict=False):
+        unit = unit_in_name(name, is_size=False)
+        try:
+            start, end = (float(first_row[each.position]) for each in columns.all()[:2])
+            is_same = end > start and math.isclose(end - start, float(cell), rel_tol=1e-3)
+            if not (is_same and unit and unit_size(unit, is_size=False) != 1):
+                continue
+        except ValueError:
+            continue
+        cause = f"end - start equals the column {name!r}, but start and end have no unit"
+        raise file.error(f"{cause}: {_remedy(columns.start, unit)}")
+
+
+def _remedy(column: Column, unit: str) -> str:
+    in_heading = f'put its unit in the heading, as in "{column.name} ({unit})"'
+    return in_heading + f', or give it as in time_unit="{unit}"' * (column.name != "bytes")
 
 
 def _must_be_seconds(column: Column, other: Column, start: Floats, until: Floats) -> bool:

@@ -9,13 +9,14 @@ import itertools
 import re
 
 from pytest_hpcinvariants.bandwidth.traces.source import COLUMNS, HEADER_LINES, TraceFile
+from pytest_hpcinvariants.bandwidth.traces.unit_names import (
+    is_unit,
+    unit_in_name,
+    usual_spelling,
+    without_unit,
+)
 
 _DELIMITERS = ",;\t| "
-# "start (ms)", "Start [s]", "start_ns"
-_NAME_AND_UNIT = re.compile(r"(.*?)\s*[(\[]\s*(.+?)\s*[)\]]|(.*)[_ /]([^_ /]+)")
-_UNIT = re.compile(
-    r"[num\u00b5\u03bc]?s|([num]|nano|micro|milli)?sec(ond)?s?|([kmgt]i?)?b|bytes", re.IGNORECASE
-)
 _OTHER_NAMES = {"nbytes": "bytes", "starttime": "start", "endtime": "end"}
 
 
@@ -28,6 +29,8 @@ class Header:
     cells: list[str]
     #: The position of each column that we know, and the unit in its heading.
     columns: dict[str, tuple[int, str | None]]
+    #: The lines above it.
+    title: str = ""
 
     def missing(self) -> list[str]:
         """The columns that a trace needs and this line does not name."""
@@ -37,20 +40,19 @@ class Header:
     def take_units_row(self, line: int, cells: list[str]) -> None:
         """If the first row is one such as "ms, ms, KiB", make it part of the header."""
         units = {column: cells[at].strip("()[]- ") for column, (at, _) in self.columns.items()}
-        has_units = any(map(_UNIT.fullmatch, units.values())) or not any(units.values())
+        has_units = any(map(is_unit, units.values())) or not any(units.values())
         if has_units and not re.search(r"\d", "".join(cells)):
             self.line = line
             for column, (at, unit) in self.columns.items():
-                self.columns[column] = (at, units[column] or unit)
+                self.columns[column] = (at, usual_spelling(units[column]) or unit)
 
 
 def find_header(file: TraceFile) -> Header:
     """The first line that names the columns, under whichever delimiter makes it do so."""
     best, given = None, file.options.columns
-    first_lines = itertools.islice(io.StringIO(file.text[: 2**20]), HEADER_LINES)
+    first_lines = list(itertools.islice(io.StringIO(file.text[: 2**20]), HEADER_LINES))
     for (line, text), delimiter in itertools.product(enumerate(first_lines, 1), _DELIMITERS):
-        reader = csv.reader([text[:65536].lstrip("# ")], delimiter=delimiter, skipinitialspace=True)
-        header = Header(line, delimiter, [cell.strip() for cell in next(reader, [])], {})
+        header = Header(line, delimiter, _headings(text, delimiter), {})
         twice = _match_columns(file, header)
         if header.missing():
             best = max(best or header, header, key=_likeness)
@@ -59,7 +61,7 @@ def find_header(file: TraceFile) -> Header:
         elif absent := [name for key, name in given.items() if key not in header.columns]:
             raise file.error(f"the header has no column {absent[0]!r}", line)
         else:
-            return header
+            return dataclasses.replace(header, title="".join(first_lines[: line - 1]))
     if best is None or file.text.isspace():
         raise file.error("it is empty")
     missing = [given.get(column, column) for column in best.missing()]
@@ -69,6 +71,14 @@ def find_header(file: TraceFile) -> Header:
         f'column to use, as in columns={{"{best.missing()[0]}": "its name"}}',
         best.line,
     )
+
+
+def _headings(text: str, delimiter: str) -> list[str]:
+    text = text[:65536].lstrip("# ")
+    if delimiter == " ":
+        text = re.sub(r"(?<=\w) (?=[(\[])", "", text)  # "start (ms)" is one heading.
+    reader = csv.reader([text], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip() for cell in next(reader, [])]
 
 
 def _likeness(header: Header) -> tuple[int, bool]:
@@ -83,26 +93,23 @@ def _match_columns(file: TraceFile, header: Header) -> str | None:
     known |= {_plain(name): column for column, name in given.items()}
     twice = None
     for position, cell in enumerate(header.cells):
-        name, unit = _split_unit(cell)
-        column = known.get(_plain(cell)) or (known.get(_plain(name)) if unit else None)
+        column = known.get(_plain(cell)) or _column_with_unit(cell, known)
         if column in header.columns:
             twice = (
                 f"{header.cells[header.columns[column][0]]!r} and {cell!r} could both be the "
                 f"{column} column: rename one, or choose with columns="
             )
         elif column:
-            header.columns[column] = (position, unit)
+            header.columns[column] = (position, unit_in_name(cell, is_size=column == "bytes"))
     return twice
 
 
-def _split_unit(heading: str) -> tuple[str, str | None]:
-    match = _NAME_AND_UNIT.fullmatch(heading[:200])
-    if match and match[2]:
-        return match[1], match[2]
-    # After an underscore most words are no unit, as in "start_offset".
-    if match and _UNIT.fullmatch(match[4]):
-        return match[3], match[4]
-    return heading, None
+def _column_with_unit(heading: str, known: dict[str, str]) -> str | None:
+    for is_size in (False, True):
+        column = known.get(_plain(without_unit(heading, is_size)))
+        if column and is_size == (column == "bytes"):
+            return column
+    return None
 
 
 def _plain(name: str) -> str:
