@@ -47,7 +47,7 @@ def nbytes(spec: Any, blocks: int = 1, is_vector: bool = False) -> int | None:
             return (_length(array) // datatype.extent - skipped) * datatype.size
         total = sum(count) if hasattr(count, "__len__") else count * blocks
         return operator.index(total) * datatype.size
-    except (TypeError, ValueError, BufferError, ArithmeticError, MPI.Exception):
+    except (TypeError, ValueError, BufferError, ArithmeticError, AttributeError, RuntimeError):
         return None
 
 
@@ -63,5 +63,11 @@ def _length(array: Any) -> int:
 
 
 def _type_code(array: Any) -> str:
-    interface = getattr(array, "__cuda_array_interface__", None)
-    return str(interface["typestr"] if interface else memoryview(array).format).lstrip("@<|")
+    if interface := getattr(array, "__cuda_array_interface__", None):
+        return str(interface["typestr"]).lstrip("@<|")
+    try:
+        return memoryview(array).format.lstrip("@<|")
+    except TypeError:
+        import numpy as np
+
+        return np.from_dlpack(array).dtype.char  # A tensor of PyTorch has only DLPack.

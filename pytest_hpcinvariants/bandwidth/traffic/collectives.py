@@ -17,29 +17,38 @@ _FROM_THE_ROOT = ("Bcast", "Scatter", "Scatterv")
 _ONE_BLOCK_FOR_EACH = ("scatter", "scatterv", "alltoall", "alltoallv", "alltoallw", "block")
 
 
-def message_bytes(call: calls.Call, buffer: Any, blocks: int = 1) -> int:
+def message_bytes(call: calls.Call, buffer: Any, blocks: int = 1) -> int | None:
     """The size of a buffer argument, or of the pickle that the call makes of an object."""
     if call.method.is_pickled:
         return len(MPI.pickle.dumps(buffer))
-    return calls.nbytes(buffer, blocks) or 0
+    return calls.nbytes(buffer, blocks)
 
 
-def bytes_given(call: calls.CollectiveCall) -> int:
-    """What this rank contributes to a call that MPI has accepted."""
+def gives_blocks(call: calls.CollectiveCall) -> bool:
+    """True if this rank gives one block for each receiver, as the root of a `Scatter` does."""
+    return _has_blocks(call.method.family) and _gives_data(call)
+
+
+def bytes_given(call: calls.CollectiveCall) -> int | None:
+    """What this rank contributes to a call that MPI has accepted, or None if that is unknown."""
     family = call.method.family
     if family == "Barrier" or not _gives_data(call):
         return 0
-    has_blocks = family.lower().endswith(_ONE_BLOCK_FOR_EACH) and family != "Reduce_scatter"
+    has_blocks = _has_blocks(family)
     if call.method.is_pickled:
         parts = call.sendbuf if has_blocks else [call.sendbuf]
-        return sum(message_bytes(call, each) for each in (() if parts is None else parts))
+        return sum(len(MPI.pickle.dumps(each)) for each in (() if parts is None else parts))
     is_in_place = call.sendbuf is None or call.sendbuf is MPI.IN_PLACE
     if is_in_place and "gather" in family.lower():
         return _own_block(call)
     buffer = call.recvbuf if is_in_place else call.sendbuf
     if not has_blocks:
-        return calls.nbytes(buffer) or 0
-    return calls.nbytes(buffer, _receiver_count(call), is_vector=family[-1] in "vw") or 0
+        return calls.nbytes(buffer)
+    return calls.nbytes(buffer, _receiver_count(call), is_vector=family[-1] in "vw")
+
+
+def _has_blocks(family: str) -> bool:
+    return family.lower().endswith(_ONE_BLOCK_FOR_EACH) and family != "Reduce_scatter"
 
 
 def _gives_data(call: calls.CollectiveCall) -> bool:
@@ -58,11 +67,11 @@ def _receiver_count(call: calls.CollectiveCall) -> int:
     return int(comm.remote_size if is_remote else comm.size)
 
 
-def _own_block(call: calls.CollectiveCall) -> int:
+def _own_block(call: calls.CollectiveCall) -> int | None:
     """In a gather in place, the rank's data is its part of the receive buffer."""
     is_vector, size = call.method.family.endswith("v"), call.comm.size
-    total = calls.nbytes(call.recvbuf, size, is_vector) or 0
+    total = calls.nbytes(call.recvbuf, size, is_vector)
     counts = split_buffer(call.recvbuf, is_vector)[1]
     if total and hasattr(counts, "__len__"):
         return total * int(counts[call.comm.rank]) // int(sum(counts))
-    return total // size
+    return total and total // size

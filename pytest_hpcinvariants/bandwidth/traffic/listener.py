@@ -10,21 +10,27 @@ import collections
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mpi4py import MPI
 
 from pytest_hpcinvariants import calls
-from pytest_hpcinvariants.bandwidth.traffic.collectives import bytes_given, message_bytes
+from pytest_hpcinvariants.bandwidth.traffic.collectives import (
+    bytes_given,
+    gives_blocks,
+    message_bytes,
+)
 from pytest_hpcinvariants.bandwidth.traffic.log import Kind, LogEntry, TrafficLog
 from pytest_hpcinvariants.bandwidth.traffic.peers import Peers, peers_of, world_ranks
+from pytest_hpcinvariants.bandwidth.traffic.persistent import OnCompletion, recall, remember
 from pytest_hpcinvariants.frames import format_location
 
-#: What to do when a request completes, given its status.
-OnCompletion = Callable[[Any], None]
-
 _ENDS_ONE_SIDED = ("Fence", "Complete", "Unlock", "Unlock_all", "Flush", "Flush_all", "Free")
+_UNKNOWN_REQUEST = (
+    "it starts a persistent request that was made before any test was observed: "
+    "make the request in the test or in one of its own fixtures"
+)
 
 
 class TrafficListener:
@@ -34,7 +40,6 @@ class TrafficListener:
         self.log = log
         # By `id`, since the sanitizer may swap a handle. Holding the object keeps its id its own.
         self._pending: dict[int, tuple[MPI.Request, OnCompletion]] = {}
-        self._persistent: dict[int, tuple[MPI.Request, Callable[[float], OnCompletion | None]]] = {}
         self._probed: dict[int, tuple[MPI.Message, Peers]] = {}
         # By handle: accesses that wait for a window's synchronization, or for a file's `_end`.
         self._unsynced: dict[int, list[tuple[int, LogEntry]]] = collections.defaultdict(list)
@@ -44,9 +49,7 @@ class TrafficListener:
         """Start listening, as in `with listener.listen():`."""
         handlers: dict[Any, Callable[[Any], Any]] = {
             calls.SendCall: self._on_send,
-            calls.method(MPI.Comm, "Psend_init"): self._on_send,
             calls.ReceiveCall: self._on_receive,
-            calls.method(MPI.Comm, "Precv_init"): self._on_receive,
             calls.SendReceiveCall: self._on_send_receive,
             calls.ProbeCall: self._on_probe,
             calls.MatchedReceiveCall: self._on_matched_receive,
@@ -56,33 +59,18 @@ class TrafficListener:
             calls.OneSidedCall: self._on_one_sided,
             **{calls.method(MPI.Win, name): self._on_window_sync for name in _ENDS_ONE_SIDED},
             calls.FileAccessCall: self._on_file_access,
+            **_makers_of_persistent_requests(),
         }
         return calls.listen(handlers, calls.Layer.OBSERVE)
 
     def _on_send(self, call: calls.SendCall) -> Any:
         start = time.perf_counter()
         result = call.proceed()
-        if call.dest == MPI.PROC_NULL:
-            return result
-        size = message_bytes(call, call.buf, getattr(call, "partitions", 1))
-        site, dest, tag = _site(call), peers_of(call.comm).world_ranks[call.dest], int(call.tag)
-
-        def send(start: float) -> None:
-            self.log.entries.append(LogEntry("message", size, site, start, None, dest, tag))
-
-        if call.method.name.endswith("_init"):
-            self._persistent[id(result)] = result, send
-        else:
-            send(start)
+        self._add_message(call, call.buf, call.dest, call.tag, start)
         return result
 
     def _on_receive(self, call: calls.ReceiveCall) -> Any:
-        if not call.method.name.endswith("_init"):
-            return self._receive(call, None)
-        request = call.proceed()
-        arrive = functools.partial(self._arrive, peers_of(call.comm))
-        self._persistent[id(request)] = request, lambda start: arrive
-        return request
+        return self._receive(call, None)
 
     def _on_send_receive(self, call: calls.SendReceiveCall) -> Any:
         start = time.perf_counter()
@@ -90,14 +78,13 @@ class TrafficListener:
         if call.method.form == "nonblocking":
             arrive = functools.partial(self._arrive_as_asked, call, peers_of(call.comm))
             self._pending[id(result)] = result, arrive
-        if call.dest != MPI.PROC_NULL:
-            size, dest = (
-                message_bytes(call, call.sendbuf),
-                peers_of(call.comm).world_ranks[call.dest],
-            )
-            sent = LogEntry("message", size, _site(call), start, None, dest, int(call.sendtag))
-            self.log.entries.append(sent)
+        self._add_message(call, call.sendbuf, call.dest, call.sendtag, start)
         return result
+
+    def _add_message(self, call: Any, buffer: Any, dest: int, tag: int, start: float) -> None:
+        if dest != MPI.PROC_NULL:
+            size, peer = message_bytes(call, buffer), peers_of(call.comm).world_ranks[dest]
+            self.log.add("message", size, _site(call), start, None, peer, int(tag))
 
     def _on_probe(self, call: calls.ProbeCall) -> Any:
         message = call.proceed()
@@ -112,18 +99,13 @@ class TrafficListener:
     def _receive(self, call: Any, peers: Peers | None) -> Any:
         if call.method.form == "nonblocking":
             request = call.proceed()
-            arrive = functools.partial(self._arrive, peers or peers_of(call.comm))
+            arrive = functools.partial(_arrive, self.log, peers or peers_of(call.comm))
             self._pending[id(request)] = request, arrive
             return request
         status = MPI.Status() if call.status is None else call.status
         result = call.proceed(status=status)
-        self._arrive(peers or peers_of(call.comm), status)
+        _arrive(self.log, peers or peers_of(call.comm), status)
         return result
-
-    def _arrive(self, peers: Peers, status: MPI.Status) -> None:
-        now, source = time.perf_counter(), status.source
-        if 0 <= source < len(peers.world_ranks) and not status.Is_cancelled():
-            self.log.arrivals.append((peers.world_ranks[source], status.tag, status.count, now))
 
     def _arrive_as_asked(self, call: Any, peers: Peers, status: MPI.Status) -> None:
         """MPICH does not fill in the status of an `Isendrecv`, so then go by the arguments."""
@@ -133,14 +115,15 @@ class TrafficListener:
             status = MPI.Status()
             status.source, status.tag = call.source, call.recvtag
             status.count = calls.nbytes(call.recvbuf) or 0
-        self._arrive(peers, status)
+        _arrive(self.log, peers, status)
 
     def _on_start(self, call: calls.StartCall) -> Any:
         start = time.perf_counter()
         result = call.proceed()
         for request in call.requests:
-            known = self._persistent.get(id(request))
-            if known and (on_completion := known[1](start)):
+            if (on_start := recall(request)) is None:
+                self.log.unmeasured[_site(call)] = _UNKNOWN_REQUEST
+            elif on_completion := on_start(self.log, start):
                 self._pending[id(request)] = request, on_completion
         return result
 
@@ -158,20 +141,17 @@ class TrafficListener:
 
     def _on_collective(self, call: calls.CollectiveCall) -> Any:
         start = time.perf_counter()
-        result = call.proceed()
-        end = time.perf_counter()
-        size, site, members = bytes_given(call), _site(call), peers_of(call.comm).members_hash
-
-        def begin(start: float, end: float | None = None) -> OnCompletion:
-            self.log.entries.append(LogEntry("collective", size, site, start, end, members))
-            return functools.partial(_finish, self.log.entries[-1])
-
-        if call.method.form == "blocking":
-            begin(start, end)
-        elif call.method.form == "persistent":
-            self._persistent[id(result)] = result, begin
+        if call.method.is_pickled and isinstance(call.sendbuf, Iterator) and gives_blocks(call):
+            # mpi4py would use it up, and leave nothing to measure.
+            call.sendbuf = list(call.sendbuf)
+            result = call.proceed(sendbuf=call.sendbuf)
         else:
-            self._pending[id(result)] = result, begin(start)
+            result = call.proceed()
+        end = time.perf_counter() if call.method.form == "blocking" else None
+        members = peers_of(call.comm).members_hash
+        entry = self.log.add("collective", bytes_given(call), _site(call), start, end, members)
+        if end is None:
+            self._pending[id(result)] = result, functools.partial(_finish, entry)
         return result
 
     def _on_one_sided(self, call: calls.OneSidedCall) -> Any:
@@ -179,11 +159,12 @@ class TrafficListener:
         result = call.proceed()
         if call.target_rank == MPI.PROC_NULL:
             return result
-        size = max(calls.nbytes(call.origin) or 0, calls.nbytes(call.result) or 0)
+        size = calls.nbytes(call.origin) or calls.nbytes(
+            call.origin if call.result is None else call.result
+        )
         kind: Kind = "get" if call.method.family == "Get" or call.op == MPI.NO_OP else "put"
         target = world_ranks(call.win.Get_group())[call.target_rank]
-        entry = LogEntry(kind, size, _site(call), start, None, target)
-        self.log.entries.append(entry)
+        entry = self.log.add(kind, size, _site(call), start, None, target)
         self._unsynced[call.win.handle].append((call.target_rank, entry))
         # A put's request says only that its buffer is free again.
         if kind == "get" and call.method.form == "nonblocking":
@@ -212,11 +193,10 @@ class TrafficListener:
             if begun := self._split_accesses.pop(call.file.handle, None):
                 _finish(begun)
             return result
-        size = calls.nbytes(call.buf) or 0
-        if status is not None and status.count >= 0:
+        size = calls.nbytes(call.buf)
+        if size and status is not None and status.count >= 0:
             size = min(size, status.count)
-        entry = LogEntry(kind, size, _site(call), start)
-        self.log.entries.append(entry)
+        entry = self.log.add(kind, size, _site(call), start)
         if name.endswith("_begin"):
             self._split_accesses[call.file.handle] = entry
         elif call.method.form == "nonblocking":
@@ -224,6 +204,49 @@ class TrafficListener:
         else:
             _finish(entry)
         return result
+
+
+def listen_for_persistent_requests() -> calls.Subscription:
+    """For a test's set-up, whose traffic does not count but whose requests the test may start."""
+    return calls.listen(_makers_of_persistent_requests(), calls.Layer.OBSERVE)
+
+
+@functools.cache
+def _makers_of_persistent_requests() -> dict[calls.Method, Callable[[Any], Any]]:
+    classes = MPI.Comm, MPI.Intracomm, MPI.Topocomm
+    methods = (each for cls in classes for each in calls.methods_of(cls))
+    return {each: _on_persistent for each in methods if each.name.endswith("_init")}
+
+
+def _on_persistent(call: Any) -> Any:
+    request = call.proceed()
+    site, peers = _site(call), peers_of(call.comm)
+    if isinstance(call, calls.CollectiveCall):
+        given = bytes_given(call)
+
+        def take_part(log: TrafficLog, start: float) -> OnCompletion:
+            entry = log.add("collective", given, site, start, None, peers.members_hash)
+            return functools.partial(_finish, entry)
+
+        remember(request, take_part)
+    elif "source" in call.method.fields:
+        remember(request, lambda log, start: functools.partial(_arrive, log, peers))
+    else:
+        size = message_bytes(call, call.buf, getattr(call, "partitions", 1))
+        dest, tag = call.dest, int(call.tag)
+
+        def send(log: TrafficLog, start: float) -> None:
+            if dest != MPI.PROC_NULL:
+                log.add("message", size, site, start, None, peers.world_ranks[dest], tag)
+
+        remember(request, send)
+    return request
+
+
+def _arrive(log: TrafficLog, peers: Peers, status: MPI.Status) -> None:
+    now, source = time.perf_counter(), status.source
+    if 0 <= source < len(peers.world_ranks) and not status.Is_cancelled():
+        log.arrivals.append((peers.world_ranks[source], status.tag, status.count, now))
 
 
 def _finish(entry: LogEntry, status: object = None) -> None:

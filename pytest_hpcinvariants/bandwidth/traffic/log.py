@@ -10,6 +10,7 @@ import operator
 from typing import Any, Literal
 
 from pytest_hpcinvariants.bandwidth.volume import Volume
+from pytest_hpcinvariants.findings import Finding
 
 Kind = Literal["message", "collective", "put", "get", "write", "read"]
 
@@ -21,6 +22,7 @@ _ROUTES: dict[Kind, str] = {
     "write": "{rank} -> files",
     "read": "files -> {rank}",
 }
+_UNKNOWN_SIZE = "its buffer does not say how large an item is: give the MPI datatype with it"
 
 
 @dataclasses.dataclass(slots=True)
@@ -51,6 +53,24 @@ class TrafficLog:
 
     entries: list[LogEntry] = dataclasses.field(default_factory=list)
     arrivals: list[Arrival] = dataclasses.field(default_factory=list)
+    #: By call site, why its bytes are missing. The rank reports these itself.
+    unmeasured: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def add(self, kind: Kind, nbytes: int | None, site: str, *others: Any) -> LogEntry:
+        """Log a transfer, with the fields of a `LogEntry`. `nbytes` is None if it is not known."""
+        if nbytes is None:
+            self.unmeasured[site] = _UNKNOWN_SIZE
+        self.entries.append(entry := LogEntry(kind, nbytes or 0, site, *others))
+        return entry
+
+    def warnings(self) -> list[Finding]:
+        """One for each call site whose traffic was not seen whole."""
+        return [
+            Finding(
+                "nothing-checked", f"the bytes of {site} are not counted, since {why}", "warning"
+            )
+            for site, why in self.unmeasured.copy().items()
+        ]
 
     def to_json(self) -> dict[str, Any]:
         return {"entries": list(map(_as_row, self.entries)), "arrivals": self.arrivals}

@@ -23,6 +23,7 @@ def timed_transfers(
     Those without bytes are left out, since the wait in a barrier says nothing about a link.
     """
     arrivals = _arrival_times(logs, shifts)
+    resolution = 2 * max(shift.error for shift in shifts.values())
     last_to_leave: dict[tuple[int, int], float] = {}
     for rank, log in logs.items():
         for key, entry in _in_order(log):
@@ -33,12 +34,14 @@ def timed_transfers(
     def end_of(rank: int, key: tuple[int, int], entry: LogEntry) -> float | None:
         if entry.kind == "message":
             times = arrivals[rank, entry.peer, entry.tag, entry.nbytes]
+            # Such an arrival is of a message that was not observed, as one from a fixture.
+            while times and times[0] < entry.start + shifts[rank].by - resolution:
+                times.popleft()
             return times.popleft() if times else None
         if entry.end is None:
             return None
         return last_to_leave[key] if entry.kind == "collective" else entry.end + shifts[rank].by
 
-    resolution = 2 * max(shift.error for shift in shifts.values())
     timed = {}
     for rank, log in logs.items():
         ends = [(each, end_of(rank, key, each)) for key, each in _in_order(log) if each.nbytes]
@@ -60,13 +63,20 @@ def _arrival_times(
     """By sender, receiver, tag and size.
 
     Messages that agree in all four are alike to a link, so the first sent is taken to be the first
-    received. That needs no name for a communicator on which the ranks agree.
+    received. That needs no name for a communicator on which the ranks agree. If more came than were
+    seen to go, the last are kept, which makes no message look faster than it was.
     """
-    times: dict[tuple[int, int, int, int], collections.deque[float]]
-    times = collections.defaultdict(collections.deque)
+    sent = collections.Counter(
+        (rank, each.peer, each.tag, each.nbytes)
+        for rank, log in logs.items()
+        for each in log.entries
+        if each.kind == "message"
+    )
+    times = {key: collections.deque[float](maxlen=count) for key, count in sent.items()}
     for rank, log in logs.items():
         for sender, tag, nbytes, time in log.arrivals:
-            times[sender, rank, tag, nbytes].append(time + shifts[rank].by)
+            if (sender, rank, tag, nbytes) in times:
+                times[sender, rank, tag, nbytes].append(time + shifts[rank].by)
     return times
 
 

@@ -6,6 +6,7 @@ saves the pictures. They need numpy, so they are imported only for a test that u
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -46,15 +47,20 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     marker = item.get_closest_marker("bandwidth")
-    compares_ranks = marker and (marker.kwargs.get("across_ranks") or marker.kwargs.get("observe"))
-    if compares_ranks and WORLD in item.config.stash:
-        from mpi4py import MPI
+    given = marker.kwargs if marker and WORLD in item.config.stash else {}
+    with contextlib.ExitStack() as listening:
+        if given.get("across_ranks") or given.get("observe"):
+            from mpi4py import MPI
 
-        from pytest_hpcinvariants.bandwidth.clocks import time_barriers
+            from pytest_hpcinvariants.bandwidth.clocks import time_barriers
 
-        # Before skips and fixtures, which could keep a rank from the barrier.
-        item.stash[BARRIERS] = time_barriers(MPI.COMM_WORLD.Barrier)
-    yield
+            # Before skips and fixtures, which could keep a rank from the barrier.
+            item.stash[BARRIERS] = time_barriers(MPI.COMM_WORLD.Barrier)
+        if given.get("observe"):
+            from pytest_hpcinvariants.bandwidth.traffic import listener
+
+            listening.enter_context(listener.listen_for_persistent_requests())
+        yield
     if marker:
         _recorder_for(item)
 

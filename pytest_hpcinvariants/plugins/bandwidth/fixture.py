@@ -21,7 +21,7 @@ from pytest_hpcinvariants.bandwidth.recorder import Recorder
 from pytest_hpcinvariants.bandwidth.recording import Recording
 from pytest_hpcinvariants.bandwidth.shares import Share
 from pytest_hpcinvariants.bandwidth.traffic.log import TrafficLog
-from pytest_hpcinvariants.findings import Finding, Report
+from pytest_hpcinvariants.findings import Report
 from pytest_hpcinvariants.plugins.bandwidth.keys import BARRIERS, PLOTS
 from pytest_hpcinvariants.plugins.bandwidth.plots import save_plot
 from pytest_hpcinvariants.plugins.bandwidth.verdicts import judge_alone, named
@@ -149,7 +149,7 @@ class Bandwidth(LinkRecorder):
 
     def _check_all(self) -> Report:
         checks = checks_for(self._item)
-        findings: list[Finding] = []
+        findings = self._traffic.warnings() if self._traffic else []
         shares = {}
         for recorder in (self, *self._links.values()):
             recording, name = recorder._recording(), recorder._name

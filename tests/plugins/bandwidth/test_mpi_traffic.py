@@ -35,6 +35,29 @@ def test_persistent(comm):
         MPI.Request.Waitall(requests)
     for request in requests: request.Free()
 
+@pytest.fixture(scope="module")
+def solver():
+    comm = MPI.COMM_WORLD
+    right, left = ring(comm)
+    requests = [comm.Send_init(data(), right), comm.Recv_init(data(), left)]
+    requests += [comm.Send_init(data(), MPI.PROC_NULL)]
+    yield requests
+    for request in requests: request.Free()
+
+@pytest.mark.parametrize("turn", [1, 2])
+def test_persistent_from_a_fixture(solver, turn):
+    MPI.Prequest.Startall(solver)
+    MPI.Request.Waitall(solver)
+
+def test_tensor_with_a_count(comm):
+    class Tensor:
+        array = np.zeros(10)
+        __dlpack__, __dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+    comm.Bcast([Tensor(), 5])
+
+def test_generator(comm):
+    assert comm.scatter(bytes(1000) for _ in range(3)) == bytes(1000)
+
 def test_other_numbering(comm):
     turned = comm.Split(0, -comm.rank)
     if turned.rank < 2: turned.Sendrecv_replace(data(), 1 - turned.rank)
@@ -94,6 +117,10 @@ MOVED = {
         for how in ("Wait", "Waitall", "Waitany", "Waitsome", "Testall")
     },
     "test_persistent": (6, 600, RING),
+    "test_persistent_from_a_fixture[1]": (3, 300, RING),
+    "test_persistent_from_a_fixture[2]": (3, 300, RING),
+    "test_tensor_with_a_count": (3, 40, []),
+    "test_generator": (3, 3 * PICKLE, []),
     "test_other_numbering": (2, 200, ["1 -> 2", "2 -> 1"]),
     "test_both_ways_at_once": (3, 300, RING),
     "test_pickles": (6, 6 * PICKLE, RING),
@@ -109,6 +136,8 @@ VERDICTS = """
 import time
 import numpy as np
 import pytest
+from mpi4py import MPI
+from pytest_hpcinvariants import calls
 
 pytestmark = pytest.mark.mpi(n=3, timeout=120)
 
@@ -135,6 +164,27 @@ def test_buffered_root(comm):
         return
     if comm.rank == 1: comm.Recv(bytearray()); time.sleep(0.05)
     comm.Ibcast(np.zeros(100, "u1")).Wait()
+
+@pytest.fixture
+def primed(comm):
+    if comm.rank == 0: comm.Send(np.zeros(100, "u1"), 1)
+
+@observed(limit="2 kB/s")
+def test_message_from_a_fixture(comm, primed):
+    if comm.rank == 1: comm.Recv(np.zeros(100, "u1"), 0)
+    comm.Barrier()
+    late_message(comm)
+
+@pytest.fixture
+def unseen(comm):
+    with calls.unobserved():
+        request = comm.Send_init(b"", MPI.PROC_NULL)
+    yield request
+    request.Free()
+
+@observed(max_transfers=0)
+@pytest.mark.filterwarnings("error")
+def test_unknown_request(unseen): unseen.Start(); unseen.Wait()
 
 @observed(limit="0.1 B/s")
 def test_too_fast(comm): late_message(comm)
@@ -178,6 +228,8 @@ def test_claim(bandwidth, rate):
 EXPECTED = {
     "test_buffered_send": None,
     "test_buffered_root": None,
+    "test_message_from_a_fixture": None,
+    "test_unknown_request": r"the bytes of test_verdicts.py:\d+ Start are not counted",
     "test_too_fast": r"\[bandwidth-ceiling] rank 0: 1 transfer moved 100 B.*\.py:\d+ Send",
     "test_too_slow": r"\[bandwidth-floor] rank 0: .* the floor of 3 kB/s",
     "test_each_within": None,
