@@ -13,12 +13,15 @@ nav:
   - Tutorial: tutorial.md
   - Tests on ranks:
       - mpi.md
+      - debugging.md
       - migration.md
       - clusters.md
       - ci.md
   - Checks:
       - sanitizer.md
+      - sanitizer-native.md
       - races.md
+      - races-ranks.md
       - races-native.md
       - buffers.md
       - golden-files.md

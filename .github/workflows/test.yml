@@ -29,7 +29,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [lint, types, installed, thirdparty]
+        environment: [lint, types, docs, installed, thirdparty]
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
