@@ -6,6 +6,8 @@ and with it `-x`, stops them in time.
 
 from __future__ import annotations
 
+import time
+
 import pytest
 
 from pytest_hpcinvariants.mpi.launch.errors import LaunchError
@@ -19,9 +21,11 @@ from pytest_hpcinvariants.plugins.mpi.controller.problems import Problem, list_t
 from pytest_hpcinvariants.plugins.mpi.controller.rank_collection import RankCollection
 from pytest_hpcinvariants.plugins.mpi.test_ids import key_of
 
-_MAX_EARLY = 32
+_MAX_EARLY = 128
 #: After a test that took longer, the wait for our report is not worth saving more than once.
 _QUICK_SECONDS = 0.05
+#: No test takes the ranks less than this.
+_SHORTEST_SECONDS = 0.0005
 
 
 class Sender:
@@ -47,9 +51,10 @@ class Sender:
             pool, is_followed = self._busy, self._schedule.is_followed(item, next_item)
         if is_followed and self._sends_early and len(pool.pending) <= self._window // 2 + 1:
             self._send_early(pool)
+        _let_results_gather(pool)
         attempt = pool.wait_for_test()
         self._busy = pool if pool.pending else None
-        self._window = min(2 * self._window, _MAX_EARLY) if attempt.seconds < _QUICK_SECONDS else 1
+        self._window = min(self._window + 2, _MAX_EARLY) if attempt.seconds < _QUICK_SECONDS else 1
         return pool, attempt
 
     def drop_early_orders(self) -> None:
@@ -108,3 +113,12 @@ class Sender:
             tests.append((item, next_key))
         if tests:
             pool.begin(tests)
+
+
+def _let_results_gather(pool: Pool) -> None:
+    """Waking for each result would take a core from ranks that wait for each other."""
+    oldest = next(iter(pool.pending.values()))
+    if len(pool.pending) > 1 and not oldest.is_finished:
+        pool.listen(0)
+        if not oldest.is_finished:
+            time.sleep(len(pool.pending) * _SHORTEST_SECONDS)
