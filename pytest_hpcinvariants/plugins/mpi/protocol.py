@@ -174,6 +174,8 @@ class Reports(Numbered):
     reports: list[PhaseReport]
     #: The signature of a failure that has ended the test on this rank.
     failure: str = ""
+    #: The rank cannot go on to its teardown, and waits to be ended.
+    is_last: bool = False
 
 
 @dataclass

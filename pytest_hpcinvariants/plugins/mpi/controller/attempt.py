@@ -73,6 +73,11 @@ class Attempt:
         if len(self._failures) == len(self.records) and len(set(self._failures.values())) == 1:
             self._first_failure = math.inf  # still in step, so teardown may take its time
 
+    def note_last_report(self, rank: int) -> None:
+        """The rank has no teardown to wait for, even if all have failed in the same way."""
+        self.note_failure(rank, f"the end of rank {rank}")
+        self._first_failure = min(self._first_failure, time.monotonic())
+
     def deadline(self) -> float:
         return min(self._started + (self.timeout or math.inf), self._first_failure + self.grace)
 

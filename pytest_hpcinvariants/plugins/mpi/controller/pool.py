@@ -170,6 +170,8 @@ class Pool:
                 record.reports += message.reports
                 if message.failure:
                     attempt.note_failure(rank, message.failure)
+                if message.is_last:
+                    attempt.note_last_report(rank)
             case protocol.ExpectsFailure():
                 record.xfail = message
             case protocol.TimeLimit(_, seconds):

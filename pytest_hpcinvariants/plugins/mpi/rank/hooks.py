@@ -64,6 +64,7 @@ class RankHooks:
     def end_with(self, findings: Sequence[Finding]) -> NoReturn:
         self.reporter.add_breakage(str(Report(list(findings))), findings)
         self._link.files.set_phase("finished")
+        self.reporter.say_no_more_follows()
         # The controller ends this rank, once the others have had their time to say more.
         self.interruption.exception = None
         while not self.interruption.has_come:

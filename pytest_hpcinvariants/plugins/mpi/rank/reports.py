@@ -113,6 +113,9 @@ class Reporter:
         ours = {"findings": [finding_to_json(finding) for finding in findings]}
         self._add(PhaseReport("call", 0, 0, "failed", Trouble(text, message, text), payload=ours))
 
+    def say_no_more_follows(self) -> None:
+        self._link.channel.send(protocol.Reports(self._link.serial, [], is_last=True))
+
     def add_warning(self, warning: warnings.WarningMessage) -> None:
         category = warning.category.__module__, warning.category.__qualname__
         self._warnings.append(
