@@ -162,7 +162,7 @@ def test_settings_whose_attributes_are_their_keys_are_a_dict():
 @pytest.mark.parametrize("base", [dict, list, collections.OrderedDict, collections.UserDict])
 @pytest.mark.parametrize("decorate", [lambda cls: cls, dataclasses.dataclass(init=False)])
 def test_a_subclass_has_both_its_items_and_its_attributes_compared(base, decorate):
-    fields = decorate(type("Fields", (base,), {}))([("u", np.zeros(2))])
+    fields = decorate(type("Fields", (base,), {"__doc__": "Named."}))([("u", np.zeros(2))])
     fields.halo = np.zeros(2)
     snap = Snapshot(fields)
     fields.halo[0] = 1
