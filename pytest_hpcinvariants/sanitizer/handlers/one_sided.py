@@ -51,6 +51,10 @@ def access(session: Session, call: Caller, event: calls.OneSidedCall) -> Any:
     origin = arguments.simple(event.origin, writes=kind == "read")
     result = arguments.simple(event.result, writes=True)
     used = [r for r in (None if kind == "atomic read" else origin, result) if r is not None]
+    # Compare_and_swap is often given one array for both `compare` and `result`.
+    compare = arguments.simple(event.compare, writes=False)
+    if compare is not None and result is not None and not compare.overlaps(result):
+        used.insert(-1, compare)
     target = _read_target(event.target, origin or result)
     _check(session, call, event, known, kind, origin if kind != "atomic read" else None, target)
     tracker.admit(call, used)
@@ -60,7 +64,6 @@ def access(session: Session, call: Caller, event: calls.OneSidedCall) -> Any:
     operation = issued.operation
     filled = [region.nbytes for region in used if region.writes]
     is_own = rank == (known.comm.rank if known else win.group_rank)
-    # Compare_and_swap is often given one array for both `compare` and `result`.
     poison = target is not None and filled == [target.footprint.nbytes] and event.compare is None
     tracker.watch(operation, poison and not is_own)
     tracker.start(operation, event.proceed)

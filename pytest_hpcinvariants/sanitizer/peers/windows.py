@@ -68,7 +68,7 @@ class Window:
         name = f"rank {member}, in {self.comm.name}"
         if self.is_shared:  # each rank sees this memory at an address of its own
             return Place((self.comm.key, member), name)
-        return Place(member, name, self.exposed[rank].address)
+        return Place(member, name, self.exposed[rank].address, self.comm.key)
 
 
 def window(win: Any) -> Window | None:

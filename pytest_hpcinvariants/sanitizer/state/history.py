@@ -38,6 +38,8 @@ class Place(NamedTuple):
     name: str
     #: The position of its first byte.
     start: int = 0
+    #: Tells apart windows that have the same memory.
+    key: int = 0
 
 
 @dataclasses.dataclass(eq=False)

@@ -409,3 +409,28 @@ def test_a_request_in_a_fence_epoch(comm, win, bug):
     with contextlib.suppress(MPI.Exception):
         win.Rput(np.ones(1), 1 - comm.rank).Wait()
     win.Fence() if bug else win.Unlock_all()
+
+
+@pytest.mark.finds("buffer-in-flight", "pending Compare_and_swap")
+def test_value_to_compare_changed(comm, bug):
+    win = MPI.Win.Create(np.zeros(1, "i"), comm=comm)
+    compare = np.zeros(1, "i")
+    win.Lock_all()
+    win.Compare_and_swap(np.ones(1, "i"), compare, np.empty(1, "i"), 0)
+    compare += bug
+    try:
+        win.Unlock_all()
+    finally:
+        win.Free()
+
+
+@pytest.mark.finds("rma-conflict", "bytes 0 to 8")
+def test_puts_through_two_windows_on_one_array(comm, bug):
+    memory = np.zeros(2)
+    windows = [MPI.Win.Create(memory, 8, comm=comm) for _ in range(2)]
+    for index, win in enumerate(windows):
+        win.Fence()
+        win.Put(np.ones(1), 1 - comm.rank, 0 if bug else index)
+    for win in windows:
+        win.Fence()
+        win.Free()
