@@ -40,6 +40,16 @@ def negative_color(call: Caller, color: int) -> Finding:
     )
 
 
+def window_too_large(call: Caller, size: int, length: int) -> Finding:
+    """The memory that is given for a window is shorter than its stated size."""
+    return finding(
+        "buffer-bounds",
+        f"rank {call.rank} exposes memory past the end of an array",
+        [(call, f"names {size:,} bytes of an array that has {length:,}")],
+        "The call was not made. A window's size is in bytes.",
+    )
+
+
 def outside_mpi(ranks: list[int], said: str) -> Finding:
     """MPI has ended the program for a call before `MPI_Init` or after `MPI_Finalize`."""
     message = f"{format_ranks(ranks)} called MPI while it was not running. MPI said:\n\n  {said}"

@@ -11,7 +11,7 @@ from typing import Any
 from mpi4py import MPI
 
 from pytest_hpcinvariants.findings import InvariantError, is_ignored
-from pytest_hpcinvariants.sanitizer.native import buffers, errors, memory
+from pytest_hpcinvariants.sanitizer.native import buffers, errors, memory, variables
 from pytest_hpcinvariants.sanitizer.native.c_call import CCall
 from pytest_hpcinvariants.sanitizer.native.memory import InvalidArgument
 
@@ -54,7 +54,12 @@ def _target(call: CCall) -> Any:
 
 def _window_memory(call: CCall) -> Any:
     address, size = call.words["memory"], call.words.get("size", 0)
-    return MPI.buffer.fromaddress(address, size) if address and size >= 0 else None
+    if not address or size < 0:
+        return None
+    array = variables.array_at(call.library, address) if size else None
+    if array is not None and array.nbytes < size and not is_ignored("buffer-bounds"):
+        raise InvariantError([errors.window_too_large(call.caller(), size, array.nbytes)])
+    return MPI.buffer.fromaddress(address, size)
 
 
 def _text(name: str) -> Callable[[CCall], str]:

@@ -114,6 +114,65 @@ void hpc_find_frame(struct frame *frame) {
   if (!frame->base) frame->code = 0;
 }
 
+/* ---- The sizes of blocks on the heap. These functions are called only in a whole program. ---- */
+
+/* A cache, in which a block may push out another. An entry is one word, so threads need no lock:
+ * the part of the address that the slot does not tell, and below that the size. */
+enum { ALIGNMENT_BITS = 3, SLOT_BITS = 14, SIZE_BITS = 32 };
+static uint64_t blocks[1 << SLOT_BITS];
+
+static uint64_t *entry_of(void *block) {
+  return &blocks[((uint64_t)block >> ALIGNMENT_BITS) % (1 << SLOT_BITS)];
+}
+
+static uint64_t tag_of(void *block) { return (uint64_t)block >> (ALIGNMENT_BITS + SLOT_BITS); }
+
+static void *noted(void *block, size_t size) {
+  uint64_t entry = block && !(size >> SIZE_BITS) ? tag_of(block) << SIZE_BITS | size : 0;
+  __atomic_store_n(entry_of(block), entry, __ATOMIC_RELAXED);
+  return block;
+}
+
+/* Gives 0 unless a block is known to start at this address. */
+word hpc_size_of_block(void *block) {
+  uint64_t entry = __atomic_load_n(entry_of(block), __ATOMIC_RELAXED);
+  int is_aligned = (uint64_t)block % (1 << ALIGNMENT_BITS) == 0;
+  return is_aligned && entry >> SIZE_BITS == tag_of(block) ? (uint32_t)entry : 0;
+}
+
+/* The program may have an allocator of its own. An old dlsym itself asks for memory, and copes
+ * with getting none. */
+static void *next_allocator(void **function, const char *name) {
+  static __thread __attribute__((tls_model("initial-exec"))) volatile int is_looking;
+  if (!*function && !is_looking) {
+    is_looking = 1;
+    *function = dlsym(RTLD_NEXT, name);
+    is_looking = 0;
+  }
+  return *function;
+}
+
+void *malloc(size_t size) {
+  static void *(*real)(size_t);
+  return next_allocator((void **)&real, "malloc") ? noted(real(size), size) : NULL;
+}
+
+void *calloc(size_t count, size_t size) {
+  static void *(*real)(size_t, size_t);
+  return next_allocator((void **)&real, "calloc") ? noted(real(count, size), count * size) : NULL;
+}
+
+void *realloc(void *block, size_t size) {
+  static void *(*real)(void *, size_t);
+  if (!next_allocator((void **)&real, "realloc")) return NULL;
+  return noted(real(noted(block, SIZE_MAX), size), size);
+}
+
+void free(void *block) {
+  static void (*real)(void *);
+  if (next_allocator((void **)&real, "free")) real(noted(block, SIZE_MAX));
+}
+
 /* ---- Placeholders: the request handles that compiled code gets. See placeholders.py. ---- */
 
 /* A hash set that only grows, so that any thread may read it without a lock. */

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,10 @@ from pytest_hpcinvariants.sanitizer.native.debug_info import Variable, variables
 
 
 def array_at(library: Library, address: int) -> NDArray[np.generic] | None:
-    """The rest of the local or global variable from this address on. None on the heap."""
+    """The rest of the variable from this address on, or the block of the heap that starts there."""
+    if size := _size_of_block(library)(address):
+        block: Any = MPI.buffer.fromaddress(address, size)
+        return np.frombuffer(block, "u1")
     frame = (ctypes.c_ssize_t * 3)(address)  # the address sought, the frame's code and its base
     library.dll.hpc_find_frame(frame)
     _, code, base = frame
@@ -27,6 +31,19 @@ def array_at(library: Library, address: int) -> NDArray[np.generic] | None:
     is_aligned = length % np.dtype(dtype).itemsize == 0
     memory: Any = MPI.buffer.fromaddress(address, length)
     return np.frombuffer(memory, dtype if is_aligned else "u1")
+
+
+@functools.lru_cache(maxsize=4096)
+def place_in_plain_code(library: Library, code: int) -> tuple[str, int] | None:
+    """None unless it is known to be unoptimized. An optimizer may load what is not yet wanted."""
+    path, offset = callers.place_of(library, code)
+    is_plain = any(offset in (each.scope or ()) for each in variables_in(path))
+    return (path, offset) if is_plain else None
+
+
+@functools.cache
+def _size_of_block(library: Library) -> Callable[[int], int]:
+    return ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_void_p)(("hpc_size_of_block", library.dll))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -166,6 +166,7 @@ class TestProgram:
         ("name", "expected"),
         [
             ("count_past_a_local_array", r"\[buffer-bounds\].*cases\.c:\d+: Send .* 0 to 28"),
+            ("count_past_a_heap_block", r"\[buffer-bounds\].* 0 to 28 of a buffer of 24"),
             ("negative_tag", r"\[mpi-error\].*cases\.c:\d+: MPI_(Send|Recv)"),
             ("no_wait", r"\[request-leak\].*cases\.c:\d+: Isend"),
         ],

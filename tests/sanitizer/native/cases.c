@@ -189,6 +189,12 @@ CASE(receives_overlap, "buffer-overlap") {
 
 CASE(count_past_a_local_array, "buffer-bounds") { pass(rank, a + 2, b, 6 + bug, MPI_INT, 0, WORLD); }
 
+CASE(count_past_a_heap_block, "buffer-bounds") {
+  int *block = realloc(calloc(2, sizeof *block), 6 * sizeof *block);
+  pass(rank, block, block, 6 + bug, MPI_INT, 0, WORLD);
+  free(block);
+}
+
 CASE(no_room_for_every_rank, "buffer-bounds") {
   static double mine[3], all[2][2];
   MPI_Allgather(mine, 2 + bug, MPI_DOUBLE, all, 2 + bug, MPI_DOUBLE, WORLD);
@@ -317,6 +323,28 @@ CASE(get_past_the_window, "buffer-bounds") {
   MPI_Win_lock_all(0, win);
   MPI_Get(b, 2, MPI_INT, peer, 6 + bug, 2, MPI_INT, win);
   MPI_Win_unlock_all(win), MPI_Win_free(&win), assert(b[1] == 8);
+}
+
+CASE(window_past_its_array, "buffer-bounds") {
+  MPI_Win win;
+  MPI_Win_create(a, (8 + bug) * sizeof *a, sizeof *a, MPI_INFO_NULL, WORLD, &win);
+  MPI_Win_free(&win);
+}
+
+CASE(load_before_the_fence, "buffer-in-flight") {
+  MPI_Win win = window_on(a);
+  MPI_Win_fence(0, win);
+  MPI_Get(b, 1, MPI_INT, peer, 0, 1, MPI_INT, win);
+  b[2] = b[!bug];
+  MPI_Win_fence(0, win), MPI_Win_free(&win);
+}
+
+CASE(load_against_a_put, "rma-conflict") {
+  MPI_Win win = window_on(a);
+  MPI_Win_fence(0, win);
+  MPI_Put(b, 1, MPI_INT, peer, 0, 1, MPI_INT, win);
+  b[1] = a[!bug];
+  MPI_Win_fence(0, win), MPI_Win_free(&win);
 }
 
 CASE(writes_overlap, "file-conflict") {
