@@ -17,6 +17,7 @@ from pytest_hpcinvariants.sanitizer.peers import windows
 from pytest_hpcinvariants.sanitizer.peers.matching import HOST, is_waiting
 from pytest_hpcinvariants.sanitizer.peers.waiting import seconds
 from pytest_hpcinvariants.sanitizer.rules.leftovers import Leftover, tallied
+from pytest_hpcinvariants.sanitizer.rules.wildcards import lucky_match
 from pytest_hpcinvariants.sanitizer.rules.wording import describe
 from pytest_hpcinvariants.sanitizer.session import Session
 from pytest_hpcinvariants.sanitizer.state import files
@@ -142,6 +143,8 @@ def _wind_up(session: Session, fixtures: WiderFixtures, ending: Ending, all_ende
     all_sent = kept_are_done()  # also frees them, or MPICH complains of them at exit
     if all_ended and not session.progress.has_failed:
         ending.leftovers = tallied(leftovers)
+        if not session.waiting.threads.have_called:
+            session.findings.add(lucky_match(session.matcher.wildcards.deliveries))
     else:
         ending.is_dirty |= not all_sent
 

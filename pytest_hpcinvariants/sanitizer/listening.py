@@ -105,7 +105,7 @@ def _handle(handler: Callable[[Session, Caller, Any], Any], event: calls.Call) -
         (session.channel.rank, event.method.name, event.path, event.line, event.compiled)
     )
     with session.waiting.lock:
-        _before(session, event.method)
+        _before(session, event)
         try:
             return handler(session, call, event)
         finally:
@@ -118,8 +118,10 @@ def _handle(handler: Callable[[Session, Caller, Any], Any], event: calls.Call) -
                     session.findings.raise_errors()
 
 
-def _before(session: Session, method: calls.Method) -> None:
+def _before(session: Session, event: calls.Call) -> None:
+    method = event.method
     session.progress.calls_made += 1
+    session.matcher.wildcards.note_call(event)
     if threading.get_ident() != _MAIN_THREAD:
         session.waiting.threads.note_caller()
     if method.event not in _POLLS and session.matcher.posted:

@@ -94,12 +94,12 @@ def receive_object(
     if buf is not None:
         # Deprecated. With no matching probe, another thread may take the message first.
         _await(session, call, wanted, lambda: raw.iprobe(comm, source, tag, status))
-        matched = _match(session, call, wanted.comm, status)
+        matched = _match(session, call, wanted, status)
         return _take(session, matched, (), status, lambda: comm.recv(buf, source, tag, status))
     message = _await(
         session, call, wanted, lambda: _message_iprobe(MPI.Message, comm, source, tag, status)
     )
-    matched = _match(session, call, wanted.comm, status)
+    matched = _match(session, call, wanted, status)
     return _take(session, matched, (), status, lambda: _message_recv(message, status))
 
 
@@ -123,7 +123,7 @@ def probe(session: Session, call: Caller, event: calls.ProbeCall) -> Any:
         return found
     session.history.acquire(("message", comm.key, comm.peers[status.source], call.rank, status.tag))
     if method.family == "Mprobe":
-        session.matcher.probed[id(found)] = (found, _match(session, call, comm, status))
+        session.matcher.probed[id(found)] = (found, _match(session, call, wanted, status))
     return found
 
 
@@ -163,9 +163,11 @@ def _await(
     return results[0]
 
 
-def _match(session: Session, call: Caller, comm: Communicator, status: MPI.Status) -> Receive:
+def _match(session: Session, call: Caller, wanted: WantedMessage, status: MPI.Status) -> Receive:
+    comm = wanted.comm
     envelope = (comm.key, comm.peers[status.Get_source()], status.Get_tag())
     matched = Receive(call, comm, envelope, _AN_OBJECT)
+    matched.pattern = wanted.envelope
     session.matcher.post(matched)
     return matched
 

@@ -28,6 +28,7 @@ from pytest_hpcinvariants.sanitizer.state.records import (
     Signature,
     patterns_for,
 )
+from pytest_hpcinvariants.sanitizer.state.wildcards import Delivery, Wildcards
 
 HOST = platform.node()
 
@@ -51,6 +52,7 @@ class Matcher:
         self._serials = itertools.count()
         self._streams: dict[Envelope, _MessageStream] = collections.defaultdict(_MessageStream)
         self.posted: dict[Envelope, collections.OrderedDict[int, None]] = {}
+        self.wildcards = Wildcards()
         self._held_up: set[Envelope] = set()
         self._unfollowed: set[Envelope] = set()
         self._announced: list[int] = []
@@ -105,6 +107,9 @@ class Matcher:
 
     def post(self, receive: Receive) -> None:
         receive.serial, receive.announced = next(self._serials), self._announced
+        receive.posted_in = self.wildcards.silence
+        if receive.pattern[1] is None:
+            self.wildcards.is_on = True
         if receive.envelope not in self.posted:
             self.posted[receive.envelope] = collections.OrderedDict()
         self.posted[receive.envelope][receive.serial] = None
@@ -118,6 +123,7 @@ class Matcher:
     def complete(self, receive: Receive, envelope: Envelope) -> None:
         """`envelope` is that of the message which it got."""
         stream = self._streams[envelope]
+        receive.completed_in = self.wildcards.silence
         heapq.heappush(stream.receives, (receive.serial, receive))
         self._held_up.add(envelope)
         if receive.comm.may_share_key:  # a later note may show that the stream is two
@@ -195,10 +201,18 @@ class Matcher:
                 common = min(len(head), len(receive.head), receive.nbytes)
                 stream.in_step &= size * count == receive.nbytes
                 stream.in_step &= head[:common] == receive.head[:common]
+            if self.wildcards.is_on:
+                self._note_delivery(Caller(*sent[0]), receive, envelope)
             if signature != receive.signature or ready_at or self.released or not stream.in_step:
                 self._judge(_unpacked(sent), receive, stream.in_step)
         if not stream.receives:
             self._held_up.discard(envelope)
+
+    def _note_delivery(self, sender: Caller, receive: Receive, envelope: Envelope) -> None:
+        silences = receive.posted_in, receive.completed_in
+        self.wildcards.deliveries.append(
+            Delivery(receive.serial, receive.call, receive.pattern, envelope, *silences, sender)
+        )
 
     def _judge(self, note: Sent, receive: Receive, is_certain: bool) -> None:
         findings = self._findings

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import linecache
-import subprocess
 import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,6 +10,7 @@ from pathlib import Path
 from pytest_hpcinvariants.findings import Finding, Severity
 from pytest_hpcinvariants.frames import format_location
 from pytest_hpcinvariants.sanitizer.state.records import CHAR, PICKLE, RAW, Caller, Signature
+from pytest_hpcinvariants.sanitizer.state.sources import source_line
 from pytest_hpcinvariants.units import format_size
 from pytest_hpcinvariants.wording import format_ranks, plural
 
@@ -68,24 +67,17 @@ def describe(signature: Signature | None, in_c: bool = False) -> str:
 def _side(call: Caller, remark: str, ranks: list[int]) -> Iterator[str]:
     in_python = call.location, linecache.getline(call.file, call.line).strip()
     where, source = _compiled_line(*call.compiled) if call.compiled else in_python
-    yield f"  {format_ranks(ranks)}, {where}: {call.method} {remark}".rstrip()
+    yield f"  {format_ranks(ranks)}, {where}: {f'{call.method} {remark}'.strip()}"
     if source:
         yield f"      {source}"
     if call.compiled and call.file:
         yield "      called from {}: {}".format(*in_python)
 
 
-@functools.cache
 def _compiled_line(library: str, offset: int) -> tuple[str, str]:
     """Where a call stands in compiled code, and its line of source if that can be had."""
+    function, file, line = source_line(library, offset)
+    if file:
+        return format_location(file, line), linecache.getline(file, line).strip()
     bare = f"{Path(library).name}+{offset:#x}"
-    try:
-        command = ["addr2line", "--functions", "--demangle", "--exe", library, f"{offset:#x}"]
-        output = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
-        function, position = output.splitlines()
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        return bare, ""
-    file, _, line = position.partition(" (discriminator")[0].rpartition(":")
-    if file == "??" or not line.isdigit():
-        return bare if function == "??" else f"{bare} ({function})", ""
-    return format_location(file, int(line)), linecache.getline(file, int(line)).strip()
+    return f"{bare} ({function})" if function else bare, ""

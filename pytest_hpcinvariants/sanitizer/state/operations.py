@@ -24,11 +24,16 @@ class Receive:
     head = b""
     #: Holds the time of this rank's first call after the posting that others could notice.
     announced: Sequence[int] = ()
+    #: The silences of `Wildcards` in which it was posted and completed.
+    posted_in: object = None
+    completed_in: object = None
 
     def __init__(
         self, call: Caller, comm: Communicator, envelope: Envelope, signature: Signature | None
     ) -> None:
         self.call, self.comm, self.envelope, self.signature = call, comm, envelope, signature
+        #: What the user asked for. After a probe, `envelope` is that of the message it found.
+        self.pattern = envelope
 
 
 class Comparison:

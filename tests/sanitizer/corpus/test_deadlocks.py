@@ -145,3 +145,44 @@ def test_a_slow_rank(comm):
 def test_a_nonblocking_exchange_with_the_wrong_tag(comm, bug):
     other = 1 - comm.rank
     comm.Isendrecv(np.ones(1), other, 0, np.empty(1), other, int(bug)).Wait()
+
+
+@pytest.mark.mpi(n=3, timeout=60, sanitize=True)
+@pytest.mark.finds("deadlock", "hangs if the message from rank", "fits both")
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_a_wildcard_that_could_take_a_later_receives_message(comm, bug, is_pickled):
+    send, receive = (comm.send, comm.recv) if is_pickled else (comm.Send, comm.Recv)
+    buf = None if is_pickled else np.zeros(1)
+    # Rank 1's message may be buffered and overtaken. The sanitizer's sends wait, so here it is not.
+    if comm.rank == 0:
+        receive(buf, MPI.ANY_SOURCE, 0)
+        receive(buf, 2, 0 if bug else 1)
+    elif comm.rank == 1:
+        send(buf, 0, 0)
+        comm.send(None, 2)
+    else:
+        comm.recv(source=1)
+        send(buf, 0, 0 if bug else 1)
+
+
+@pytest.mark.mpi(n=3, timeout=60, sanitize=True)
+def test_wildcards_that_are_safe_in_any_order(comm):
+    buf, status = np.zeros(1), MPI.Status()
+    if comm.rank:
+        comm.Send(buf, 0, 0)
+        comm.Send(buf, 0, 1)
+    else:
+        comm.Recv(buf, MPI.ANY_SOURCE, 0, status)
+        comm.Recv(buf, 3 - status.source, 0)
+        comm.Recv(buf, MPI.ANY_SOURCE, 1)
+        comm.Recv(buf, MPI.ANY_SOURCE, 1)
+    # Here the synchronous send keeps rank 2 back until the wildcard has its message.
+    if comm.rank == 0:
+        comm.Recv(buf, MPI.ANY_SOURCE, 2)
+        comm.Recv(buf, 2, 2)
+    elif comm.rank == 1:
+        comm.Ssend(buf, 0, 2)
+        comm.Send(buf, 2)
+    else:
+        comm.Recv(buf, 1)
+        comm.Send(buf, 0, 2)
