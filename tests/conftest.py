@@ -155,3 +155,14 @@ def bare_mpiexec(installation):
     """`bare_mpiexec(n)` gives the options of `Project.run` for `mpiexec -n N pytest`."""
     env = dict(PERMISSIONS)
     return lambda n: {"under": installation.command(n, [], None), "env": env}
+
+
+@pytest.fixture(scope="session")
+def watchpoints():
+    """Skips a test where the system lends no hardware watchpoints, as in most containers."""
+    from pytest_hpcinvariants.sanitizer.state.watchpoints import Watchpoint
+
+    try:
+        Watchpoint(id(watchpoints)).close()
+    except OSError as error:
+        pytest.skip(f"no watchpoints: {error.strerror}")

@@ -59,9 +59,11 @@ def end(
     progress, findings = session.progress, session.findings
     ending = Ending(progress.calls_made, [], [], host=HOST)
     with session.waiting.lock:
+        loads = session.loads.stop()
         if not MPI.Is_finalized():
             session.polling.end()
             session.stores.before_call()
+            session.loads.record([] if progress.has_failed else loads)  # a report shows arrays
             waits = not progress.has_failed or session.waiting.owes_comparison
             _wind_up(session, WiderFixtures(fixtures), ending, waits and _await_others(session))
         progress.is_over = True

@@ -77,6 +77,7 @@ def stop() -> None:
     """Put mpi4py's methods back. It does nothing if the sanitizer is not running."""
     global _running
     if _running is not None and _running[1] is not None:
+        _running[0].loads.stop()
         _running[1].stop()
     _running = None
 
@@ -106,9 +107,11 @@ def _handle(handler: Callable[[Session, Caller, Any], Any], event: calls.Call) -
     )
     with session.waiting.lock:
         _before(session, event)
+        session.progress.calls_under_way += 1
         try:
             return handler(session, call, event)
         finally:
+            session.progress.calls_under_way -= 1
             if session.in_flight.incoming:
                 session.tracker.look()
             if not session.progress.is_over:
@@ -116,10 +119,14 @@ def _handle(handler: Callable[[Session, Caller, Any], Any], event: calls.Call) -
                     session.stores.after_call(call)
                 if session.findings.unraised:
                     session.findings.raise_errors()
+                is_watched = session.loads.pending or session.stores.segments
+                if is_watched and not session.progress.calls_under_way:
+                    session.loads.resume(call)
 
 
 def _before(session: Session, event: calls.Call) -> None:
     method = event.method
+    loads = session.loads.stop() if session.loads.watchpoints else None
     session.progress.calls_made += 1
     session.matcher.wildcards.note_call(event)
     if threading.get_ident() != _MAIN_THREAD:
@@ -134,6 +141,8 @@ def _before(session: Session, event: calls.Call) -> None:
         session.tracker.look()
     if session.stores.segments and not session.progress.is_over:
         session.stores.before_call()
+    if loads:
+        session.loads.record(loads)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from mpi4py.MPI import COMM_SELF, COMM_WORLD
 from pytest_hpcinvariants.calls import Call
 from pytest_hpcinvariants.sanitizer.peers.channel import Channel
 from pytest_hpcinvariants.sanitizer.peers.comparisons import Comparisons
+from pytest_hpcinvariants.sanitizer.peers.loads import LoadWatch
 from pytest_hpcinvariants.sanitizer.peers.matching import Matcher
 from pytest_hpcinvariants.sanitizer.peers.polling import Polling
 from pytest_hpcinvariants.sanitizer.peers.stores import StoreWatch
@@ -51,6 +52,7 @@ class Session:
         self.polling = Polling(waiting)
         with waiting.lock:
             self.stores = StoreWatch(self.history, waiting)
+        self.loads = LoadWatch(findings, self.history, self.stores, waiting.threads)
         self.tracker = Tracker(
             progress,
             findings,
@@ -58,6 +60,7 @@ class Session:
             self.matcher,
             self.history,
             self.stores,
+            self.loads,
             waiting.threads,
         )
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from mpi4py import MPI
 
 from pytest_hpcinvariants.findings import is_ignored
+from pytest_hpcinvariants.sanitizer.peers.loads import LoadWatch
 from pytest_hpcinvariants.sanitizer.peers.matching import Matcher
 from pytest_hpcinvariants.sanitizer.peers.stores import StoreWatch
 from pytest_hpcinvariants.sanitizer.rules import buffers
@@ -32,6 +33,7 @@ class Tracker:
     matcher: Matcher
     history: AccessHistory
     stores: StoreWatch
+    loads: LoadWatch
     threads: OtherThreads
 
     def look(self) -> None:
@@ -79,8 +81,14 @@ class Tracker:
         operation.fixture = self.progress.fixture
         if operation.receive is not None:
             self.matcher.post(operation.receive)
+        if not (operation.is_blocking or operation.is_collective) and operation.regions:
+            self.watch_loads(operation)
         # Only another thread could use the buffers of a blocking call.
         self.in_flight.add(operation, not operation.is_blocking or self.threads.have_called)
+
+    def watch_loads(self, operation: Operation) -> None:
+        if operation.regions[-1].writes and operation.regions[-1].is_readable:
+            self.loads.add(operation)
 
     def complete(
         self, operation: Operation, call: Caller, status: MPI.Status | None, failed: bool = False
@@ -90,7 +98,7 @@ class Tracker:
         operation.comm, operation.fixed_need, operation.is_held = None, None, False
         is_void = status is None or (operation.was_cancelled and status.Is_cancelled())
         nbytes = None if receive is None else 0 if is_void else status.Get_count()  # type: ignore[union-attr]
-        if operation.outgoing or operation.incoming:
+        if operation.outgoing or operation.incoming or operation.early_load:
             self._check_unchanged(operation, call, nbytes, failed)
         if receive is not None and (is_void or status is None):
             self.matcher.withdraw(receive, may_have_matched=failed)
@@ -176,3 +184,7 @@ class Tracker:
         for region, position in changes:
             if position is not None:
                 self.findings.add(buffers.changed_in_flight(operation.call, call, region, position))
+                return
+        load, operation.early_load = operation.early_load, None
+        if load is not None and nbytes != 0 and not failed:
+            self.findings.add(buffers.read_early(operation.call, load, call, operation.regions[-1]))

@@ -32,7 +32,9 @@ def corpus(make_project, request):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_program(corpus, program):
+def test_program(corpus, program, request):
+    if program.startswith("test_loads.py"):
+        request.getfixturevalue("watchpoints")
     results, cases = corpus
     own = {name: entries for name, entries in cases.items() if name.partition("[")[0] == program}
     assert own

@@ -17,7 +17,6 @@ from pytest_hpcinvariants.plugins.ranks import CONTROLLER
 from pytest_hpcinvariants.sanitizer.native import errors
 from pytest_hpcinvariants.sanitizer.native.c_call import CCall
 from pytest_hpcinvariants.sanitizer.native.dispatch import Dispatcher
-from pytest_hpcinvariants.sanitizer.native.spinning import CompiledLoopWatch
 from pytest_hpcinvariants.sanitizer.session import Session
 
 _NAME = "hpcinvariants-sanitizer-native"
@@ -78,7 +77,7 @@ class _NativeRun:
         run: Any = self._config.pluginmanager.get_plugin("hpcinvariants-sanitizer")
         if run.session is not self._session and run.session is not None:
             run.session.waiting.has_unseen_threads = self._has_unseen_threads
-            run.session.polling.watch_compiled_loop = CompiledLoopWatch
+            self._dispatcher.equip(run.session)
         session: Session | None = run.session
         self._session = session
         return session

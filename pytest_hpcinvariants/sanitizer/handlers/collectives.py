@@ -45,6 +45,8 @@ def collective(session: Session, call: Caller, event: calls.CollectiveCall) -> A
         tracker.watch(operation, poison=False)
         changed = _divert_result(session, operation, event, described)
         tracker.start(operation, lambda: event.proceed(**changed))
+        if described.fills_result and described.result is not None:
+            tracker.watch_loads(operation)
         return operation.request
     result = session.proceed(event)
     if token and part.sources:
@@ -101,6 +103,8 @@ def _start_persistent(
     if result and session.tracker.may_alter(result) and not is_ignored("buffer-in-flight"):
         _poison(operation, described)
     session.tracker.start(operation, lambda: request.Start() or request)  # type: ignore[func-returns-value]
+    if described.fills_result and result is not None:
+        session.tracker.watch_loads(operation)
 
 
 HANDLERS: dict[Any, Any] = {calls.CollectiveCall: collective}

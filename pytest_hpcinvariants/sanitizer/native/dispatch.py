@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import ctypes
+import functools
 import os
 import threading
 import traceback
@@ -28,6 +29,8 @@ from pytest_hpcinvariants.sanitizer.native.messages import make_message_call
 from pytest_hpcinvariants.sanitizer.native.objects import object_fields
 from pytest_hpcinvariants.sanitizer.native.placeholders import Placeholders, StaleRequest
 from pytest_hpcinvariants.sanitizer.native.unchanged import make_unchanged
+from pytest_hpcinvariants.sanitizer.native.variables import place_in_plain_code
+from pytest_hpcinvariants.sanitizer.session import Session
 
 _CALLBACK = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_ssize_t), ctypes.c_ssize_t
@@ -69,6 +72,11 @@ class Dispatcher:
     def turn(self, on: bool) -> None:
         """While it is off, calls go straight to MPI, unless they have a placeholder."""
         self.library.variable("is_on").value = on
+
+    def equip(self, session: Session) -> None:
+        """Give a session what it needs to look into compiled code."""
+        session.polling.watch_compiled_loop = spinning.CompiledLoopWatch
+        session.loads.place_in_plain_code = functools.partial(place_in_plain_code, self.library)
 
     def take_counts(self) -> dict[str, int]:
         """The figures for the summary since the last time, such as the calls left unchecked."""

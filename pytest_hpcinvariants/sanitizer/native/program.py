@@ -16,7 +16,6 @@ from pytest_hpcinvariants.sanitizer import end_of_test, listening
 from pytest_hpcinvariants.sanitizer.native import callers, errors, reports
 from pytest_hpcinvariants.sanitizer.native.c_call import CCall
 from pytest_hpcinvariants.sanitizer.native.dispatch import Dispatcher
-from pytest_hpcinvariants.sanitizer.native.spinning import CompiledLoopWatch
 from pytest_hpcinvariants.sanitizer.state.records import Caller
 
 
@@ -34,7 +33,7 @@ class Program:
         self._session = listening.start()
         self._threads_of_mpi = _thread_count() - 1
         self._session.waiting.has_unseen_threads = self._has_unseen_threads
-        self._session.polling.watch_compiled_loop = CompiledLoopWatch
+        self._dispatcher.equip(self._session)
         self._catch_errors()
         self._catch_the_end()
         self._report("started", None)

@@ -121,6 +121,11 @@ class StoreWatch:
             if not has_turn and window in windows.followed and self._take_turn(window):
                 self._note_flags([each.changes() for each in self.segments[window]])
 
+    def may_spin(self) -> bool:
+        """Whether the code since the last call may have waited for a flag in memory."""
+        place = self._last_call and self._last_call.compiled
+        return loops.may_spin(sys._getframe()) or bool(place and loops.may_spin_in_c(*place))
+
     def buffer_accesses(self, call: Caller, regions: Sequence[Region]) -> Iterator[Access]:
         """For those of a call's buffers that lie in a window."""
         for region in regions:
@@ -158,7 +163,7 @@ class StoreWatch:
 
     def _note_flags(self, changes: Sequence[object]) -> bool:
         """A loop may have waited for one of these changes, and that orders the ranks too."""
-        may_have_waited = any(changes) and loops.may_spin(sys._getframe())
+        may_have_waited = any(changes) and self.may_spin()
         if may_have_waited:
             self._history.acquire(EVERYTHING)
         return may_have_waited

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.sanitizer.rules.wording import describe, finding
-from pytest_hpcinvariants.sanitizer.state.records import CHAR, RAW, Caller
+from pytest_hpcinvariants.sanitizer.state.records import CHAR, RAW, Caller, Load
 from pytest_hpcinvariants.sanitizer.state.regions import Region
 from pytest_hpcinvariants.units import format_size
 
@@ -94,6 +94,23 @@ def changed_in_flight(start: Caller, end: Caller, region: Region, position: int)
         [(start, f"started with {_array(region)}"), (end, "completed it")],
         "The buffer belongs to MPI between these two calls, though a small message may hide "
         f"that. Complete the operation before the write, or use another array to {role}.",
+    )
+
+
+def read_early(start: Caller, load: Load, end: Caller, region: Region) -> Finding:
+    """Array code often computes on a pending ghost cell and then drops that part of the result."""
+    may_be_unused = load.is_copy or ("recv" in start.method.lower() and not load.call.compiled)
+    verb = "copied" if load.is_copy else "used"
+    sides = [(start, f"started with {_array(region)}"), (end, "completed it")]
+    if load.call != start:
+        sides.insert(1, (load.call, "is the last call before" if load.call.method else "uses it"))
+    return finding(
+        "buffer-in-flight",
+        f"rank {start.rank} {verb} the receive buffer of a pending {start.method}",
+        sides,
+        "The data may not be there yet, though a small message may hide that. Complete the "
+        "operation first, or leave these elements out until then.",
+        "warning" if may_be_unused else "error",
     )
 
 

@@ -18,13 +18,14 @@ from pytest_hpcinvariants.sanitizer.state.records import RAW, Caller
 
 _MAX_FINDINGS = 3
 _MAX_NEIGHBOURS = 64
-_LOCAL = ("buffer", "store")
+_LOCAL = ("buffer", "store", "load")
 _VERBS = {
     "write": "writes them",
     "read": "reads them",
     "atomic write": "accumulates into them",
     "atomic read": "reads them",
 }
+_OWN_CODE = {"store": "is followed by a store to them", "load": "is followed by a use of them"}
 
 Span = tuple[int, int]
 #: The earlier access and its span, and the later one and its span.
@@ -125,10 +126,17 @@ def _pairs(accesses: Sequence[Access]) -> Iterator[_Pair]:
 
 def _is_judged_elsewhere(first: Access, second: Access) -> bool:
     if first.via == second.via == "fence":
-        return True
+        return first.place == second.place  # two windows may have the same memory
     if first.via in _LOCAL and second.via in _LOCAL and first.call.rank == second.call.rank:
         return True  # by the rules for buffers
+    if load := next((each for each in (first, second) if each.via == "load"), None):
+        return load.may_follow_flag and not _is_in_active_epoch(first, second)
     return second.may_follow_flag and first.via == "remote"
+
+
+def _is_in_active_epoch(*accesses: Access) -> bool:
+    """Whether one is between fences, or between `Start` and `Complete`."""
+    return any(each.via == "fence" or each.completed_by for each in accesses)
 
 
 def _window_conflict(pair: _Pair, how: str) -> Finding | None:
@@ -148,8 +156,13 @@ def _window_conflict(pair: _Pair, how: str) -> Finding | None:
     else:
         advice = "A shared lock keeps nobody out. Use LOCK_EXCLUSIVE, or Accumulate and "
         advice += "Fetch_and_op, or complete the first call and then tell the other rank."
+    # Under locks, the standard lets a rank look at its window for a value that is to come.
+    is_minor = "load" in (first.via, second.via) and (
+        first.is_copy or second.is_copy or not _is_in_active_epoch(first, second)
+    )
+    headline = f"two accesses {how} meet at {_where(pair)}"
     return finding(
-        "rma-conflict", f"two accesses {how} meet at {_where(pair)}", _sides(pair), advice
+        "rma-conflict", headline, _sides(pair), advice, "warning" if is_minor else "error"
     )
 
 
@@ -218,6 +231,6 @@ def _where(pair: _Pair) -> str:
 
 def _sides(pair: _Pair) -> list[tuple[Caller, str]]:
     return [
-        (each.call, "is followed by a store to them" if each.via == "store" else _VERBS[each.kind])
+        (each.call, (each.call.method and _OWN_CODE.get(each.via)) or _VERBS[each.kind])
         for each in (pair[0], pair[2])
     ]

@@ -51,8 +51,8 @@ class Access:
     place: Place
     spans: Spans
     #: What makes it: a one-sided call in a fence epoch or in another, a buffer argument that lies
-    #: in a window, a store by the rank's own code, or a call on a file, in atomic mode or not.
-    via: Literal["fence", "remote", "buffer", "store", "file", "atomic file"]
+    #: in a window, the rank's own code, or a call on a file, in atomic mode or not.
+    via: Literal["fence", "remote", "buffer", "store", "load", "file", "atomic file"]
     begun: int = dataclasses.field(default_factory=now)
     done: int = NEVER
     #: The target, if the access is complete only when that rank's `Win.Wait` returns.
@@ -65,8 +65,10 @@ class Access:
     #: Of an atomic access: its operation, and the name and size of its elements.
     op: str = ""
     element: tuple[str, int] | None = None
-    #: Of a store: a loop before it may have waited for another rank to set a flag in the window.
+    #: Of a store or a load: a loop may have waited for another rank to set a flag in the window.
     may_follow_flag: bool = False
+    #: Of a load: it only copied the bytes.
+    is_copy: bool = False
     #: When a write to a file was followed by `Sync` or `Close`.
     synced: int = NEVER
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import re
 import types
 from collections.abc import Iterator
 
 from pytest_hpcinvariants.frames import is_runner_file
+from pytest_hpcinvariants.sanitizer.state.sources import source_text
 
 _ENDLESS = {"count", "cycle", "repeat", "iter"}
 _READERS = {"Sync", "all", "any", "item", "max", "min", "sum", "tolist", "array_equal"}
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_C_LOOP_ON_MEMORY = re.compile(r"\bwhile *\((?! *0 *\))|\bfor *\( *; *;")
 
 
 def user_frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:
@@ -60,6 +63,12 @@ def may_spin(frame: types.FrameType | None) -> bool:
         if any(map(_may_wait_for_memory, [each.f_code, *helpers])):
             return True
     return False
+
+
+@functools.cache
+def may_spin_in_c(library: str, offset: int) -> bool:
+    """Like `may_spin`, for the whole source file of a place in compiled code."""
+    return bool(_C_LOOP_ON_MEMORY.search(source_text(library, offset)))
 
 
 @functools.cache

@@ -10,7 +10,14 @@ from mpi4py import MPI
 
 from pytest_hpcinvariants.sanitizer.state import raw
 from pytest_hpcinvariants.sanitizer.state.communicators import Communicator
-from pytest_hpcinvariants.sanitizer.state.records import Caller, Envelope, Need, Part, Signature
+from pytest_hpcinvariants.sanitizer.state.records import (
+    Caller,
+    Envelope,
+    Load,
+    Need,
+    Part,
+    Signature,
+)
 from pytest_hpcinvariants.sanitizer.state.regions import Region
 from pytest_hpcinvariants.sanitizer.state.watches import Diverted, Incoming, Outgoing
 
@@ -80,6 +87,8 @@ class Operation:
     fixed_need: Need | None = None
     outgoing: Sequence[Outgoing] = ()
     incoming: Incoming | Diverted | None = None
+    #: A read of its result buffer, made while it was pending.
+    early_load: Load | None = None
     #: The token of the history that its completion acquires.
     token: Hashable = None
     #: When it began, if its buffers are of interest to the history.

@@ -32,6 +32,15 @@ class Caller(NamedTuple):
         return format_location(self.file, self.line) if self.file else "a line of compiled code"
 
 
+class Load(NamedTuple):
+    """A read of memory by the user's own code."""
+
+    #: The MPI call before it. In compiled code it is the read's own line, with no method.
+    call: Caller
+    #: It only copied the bytes, so their values may never be used.
+    is_copy: bool
+
+
 class Signature(NamedTuple):
     """What a buffer holds: `count_` items of `size` bytes, or in a collective a count a rank."""
 

@@ -175,6 +175,10 @@ class TestProgram:
         with pytest.raises(InvariantError, match=f"(?s){expected}"):
             mpiexec([program, name, "bug"], n=2, sanitize=True)
 
+    def test_a_load_is_shown_at_its_own_line(self, program, mpiexec, watchpoints):
+        with pytest.raises(InvariantError, match=r"cases\.c:\d+: reads them\n +b\[1\] = a"):
+            mpiexec([program, "load_against_a_put", "bug"], n=2, sanitize=True)
+
     @pytest.mark.hpc_ignore("type-mismatch")
     def test_ignored_rules_reach_the_program(self, program, mpiexec):
         with pytest.warns(InvariantWarning, match="handle-leak"):

@@ -106,7 +106,7 @@ def test_origin_buffer_changed(comm, bug, locked):
 def test_a_pending_receive_holds_nan(comm, dtype):
     into, other = np.zeros(4, dtype), 1 - comm.rank
     request = comm.Irecv(into, other)
-    assert np.isnan(into).all()
+    assert np.isnan(into[1:]).all()  # a read of the first element may be seen, and warned of
     comm.Barrier()
     comm.Send(np.ones(4, dtype), other)
     request.Wait()

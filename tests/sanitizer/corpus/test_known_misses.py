@@ -16,12 +16,12 @@ def test_a_change_that_is_undone_before_the_wait(comm):
     request.Wait()
 
 
-def test_an_early_read_of_a_message_that_has_arrived(comm):
+def test_an_early_read_that_leaves_out_the_first_element(comm):
     into = np.empty(4)
     request = comm.Irecv(into)
     comm.Ssend(np.ones(4), 1 - comm.rank)
     comm.Barrier()
-    into.sum()
+    into[1:].sum()
     request.Wait()
 
 
@@ -30,7 +30,7 @@ def test_a_write_to_a_large_buffer_that_the_message_then_covers(comm):
 
     into = np.empty(40_000)
     request = comm.Irecv(into)
-    into[:] = 0
+    into[1:] = 0
     comm.Barrier()
     comm.Send(np.ones(40_000), 1 - comm.rank)
     with calls.unobserved():
@@ -45,7 +45,7 @@ def test_a_struct_that_contradicts_its_array(comm):
     datatype.Free()
 
 
-def test_a_write_to_the_result_of_a_persistent_collective(comm):
+def test_a_write_to_the_result_of_a_persistent_collective_in_place(comm):
     total = np.ones(4)
     request = comm.Allreduce_init(MPI.IN_PLACE, total)
     request.Start()
@@ -61,11 +61,11 @@ def test_both_send_first_and_poll_with_other_work(comm):
     comm.recv()
 
 
-def test_a_load_against_a_put(comm):
-    memory = np.zeros(1)
+def test_a_load_far_into_a_window_against_a_put(comm):
+    memory = np.zeros(8)
     win = MPI.Win.Create(memory, comm=comm)
     win.Fence()
-    win.Put(np.ones(1), 1 - comm.rank)
+    win.Put(np.ones(1), 1 - comm.rank, 56)
     memory.sum()
     win.Fence()
     win.Free()
