@@ -28,6 +28,9 @@ class ControllerLink(Protocol):
     def receive(self, timeout: float | None = None) -> Any:
         """The next thing that a `Conversation` tells this rank; None if that takes too long."""
 
+    def rewinding_output(self) -> Callable[[], None]:
+        """Gives a function that drops what this rank has printed from now on."""
+
     def end_with(self, findings: Sequence[Finding]) -> NoReturn:
         """Fail the test and end this rank, where no exception can be raised."""
 

@@ -17,7 +17,7 @@ from pytest_hpcinvariants.plugins.options import (
     refuse_late_marker,
 )
 from pytest_hpcinvariants.plugins.races.keys import REPLAY, SEARCH_ALL, token_id
-from pytest_hpcinvariants.plugins.races.marker import read_marker
+from pytest_hpcinvariants.plugins.races.marker import races_ranks, read_marker
 
 if TYPE_CHECKING:
     from pytest_hpcinvariants.plugins.races.fixture import DeadlineRace
@@ -64,7 +64,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
 def pytest_runtest_setup_before_others(item: pytest.Item) -> Generator[None, None, None]:
-    is_repeated = item.get_closest_marker("deadline_race") and not item.get_closest_marker("mpi")
+    is_repeated = item.get_closest_marker("deadline_race") and not races_ranks(item)
     if is_repeated and not item.config.getoption("setuponly", False):
         from pytest_hpcinvariants.plugins.races.repeater import hide_per_run_markers
 
@@ -74,7 +74,7 @@ def pytest_runtest_setup_before_others(item: pytest.Item) -> Generator[None, Non
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    if item.get_closest_marker("mpi") is not None:
+    if races_ranks(item):
         return (yield)  # It is raced on its ranks, by the plugin in `ranks/`.
     settings = read_marker(item)
     if settings is None and not _replays_unmarked(item):

@@ -6,12 +6,26 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_hpcinvariants.plugins.mpi.marker import is_marked
 from pytest_hpcinvariants.plugins.options import marker_arguments, misuse
+from pytest_hpcinvariants.plugins.ranks import WORLD
 
 if TYPE_CHECKING:
     from pytest_hpcinvariants.races.settings import RaceSettings
 
 _KEYWORDS = ("schedules", "preemptions", "deadlines", "allow", "seed", "own_waits")
+
+
+def races_ranks(item: pytest.Item) -> bool:
+    """Whether a search of this test would be between its ranks, and not between its threads.
+
+    Under `mpiexec -n 4 pytest` every test runs on ranks. One that asks for a search, and not for
+    ranks, is searched by each rank for itself.
+    """
+    if WORLD not in item.config.stash:
+        return False
+    has_fixture = "deadline_race" in getattr(item, "fixturenames", ())
+    return is_marked(item) or not (has_fixture or item.get_closest_marker("deadline_race"))
 
 
 def read_marker(item: pytest.Item) -> RaceSettings | None:

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import IO, TYPE_CHECKING, Any, Literal, NoReturn, cast
 
 import pytest
@@ -60,6 +60,9 @@ class RankHooks:
             while (said := self._link.wait_for(protocol.Say, timeout)).serial != self._link.serial:
                 pass  # it was meant for an earlier test
             return said.data
+
+    def rewinding_output(self) -> Callable[[], None]:
+        return self.reporter.rewinding_output()
 
     def end_with(self, findings: Sequence[Finding]) -> NoReturn:
         self.reporter.add_breakage(str(Report(list(findings))), findings)

@@ -8,7 +8,7 @@ import json
 import os
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytest
@@ -123,6 +123,15 @@ class Reporter:
                 str(warning.message), *category, warning.filename, warning.lineno
             )
         )
+
+    def rewinding_output(self) -> Callable[[], None]:
+        sizes = {descriptor: size_of(descriptor) for descriptor in self._streams.values()}
+
+        def rewind() -> None:
+            for descriptor, size in sizes.items():
+                os.ftruncate(descriptor, size)
+
+        return rewind
 
     def finish(self, done: protocol.Done) -> None:
         done.reports, self._unsent = self._unsent, []

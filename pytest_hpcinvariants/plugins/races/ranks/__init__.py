@@ -17,7 +17,7 @@ from pytest_hpcinvariants.findings import InvariantWarning, Report, finding_from
 from pytest_hpcinvariants.plugins.checks import checks_for, register_judge
 from pytest_hpcinvariants.plugins.options import refuse_late_marker
 from pytest_hpcinvariants.plugins.races.keys import REPLAY, SEARCH_ALL
-from pytest_hpcinvariants.plugins.races.marker import read_marker
+from pytest_hpcinvariants.plugins.races.marker import races_ranks, read_marker
 from pytest_hpcinvariants.plugins.races.ranks.keys import COMM_NAMES, TOPIC
 from pytest_hpcinvariants.plugins.ranks import WORLD, Conversation, Ranks, register_conversation
 
@@ -34,7 +34,8 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
         return (yield)
     if COMM_NAMES not in config.stash:
         _watch_communicators(item.session)
-    if _is_raced(item) or not config.stash[SEARCH_ALL] or not isinstance(item, pytest.Function):
+    is_unmarked = config.stash[SEARCH_ALL] and races_ranks(item) and not _is_raced(item)
+    if not is_unmarked or not isinstance(item, pytest.Function):
         return (yield)
     from pytest_hpcinvariants.plugins.races.ranks.unmarked import UnmarkedOnRanks
 
@@ -55,7 +56,7 @@ def pytest_runtest_setup_before_others(item: pytest.Item) -> Generator[None, Non
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     if not _is_raced(item):
         yield
-        if WORLD in item.config.stash and _is_raced(item):
+        if _is_raced(item):
             refuse_late_marker(item, "deadline_race")
         return None
     from pytest_hpcinvariants.plugins.races.ranks.raced_on_ranks import RacedOnRanks
@@ -67,9 +68,8 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
 def _is_raced(item: pytest.Item) -> bool:
     """On a rank: whether the call phase is to be a search, or the replay of a token."""
     config = item.config
-    if WORLD not in config.stash or config.getoption("setuponly", False):
-        return False
-    return bool(item.get_closest_marker("deadline_race") or config.stash.get(REPLAY, None))
+    is_asked = item.get_closest_marker("deadline_race") or config.stash.get(REPLAY, None)
+    return bool(is_asked) and races_ranks(item) and not config.getoption("setuponly", False)
 
 
 def _watch_communicators(session: pytest.Session) -> None:

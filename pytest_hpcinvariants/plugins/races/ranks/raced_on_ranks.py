@@ -107,11 +107,12 @@ def take_part(
 ) -> tuple[Participant, protocol.ResultOrder]:
     """Repeat the test for as long as the controller asks. Its fixtures must not be standing."""
     repeater, controller = Repeater(item), item.config.stash[CONTROLLER]
+    fresh_start = [controller.rewinding_output(), _SharedFolders(item.config).renew]
     participant = Participant(
         functools.partial(controller.send, TOPIC),
         controller.receive,
         comm_names(item.config),
-        [_SharedFolders(item.config).renew, repeater.run, repeater.tear_down],
+        [*fresh_start, repeater.run, repeater.tear_down],
         functools.partial(is_test_file, item),
         ends_search,
         settings,

@@ -81,3 +81,22 @@ def test_an_ordinary_failure_is_no_race(faults):
 
 def test_a_stuck_rank_does_not_harm_the_next_test(faults):
     assert faults["test_the_next_test_is_unharmed"].outcome == "passed"
+
+
+def test_a_failure_shows_only_its_own_schedules_output(faults):
+    text = faults.output
+    assert (text.count("the first sender was 0"), text.count("the first sender was 1")) == (0, 1)
+
+
+@pytest.mark.parametrize("option", ["-v", "--hpc-races"])
+def test_in_place_a_test_with_no_mpi_marker_races_its_threads(project_of, bare_mpiexec, option):
+    session = project_of("threads_and_ranks").run(option, "-k", "not elsewhere", **bare_mpiexec(2))
+    assert set(session.outcomes.values()) == {"passed"}
+    assert re.search(r"::test_threads: \d+ schedules, .*: bounded", session.output)
+
+
+def test_every_way_to_ask_for_ranks_races_them(project_of):
+    options = "--hpc-all", "-o", "hpc_parallel_marker=true", "-k", "elsewhere"
+    session = project_of("threads_and_ranks").run(*options)
+    assert set(session.outcomes.values()) == {"passed"}
+    assert "searches exhausted: 2" in session.output

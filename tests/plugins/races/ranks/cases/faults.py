@@ -54,7 +54,10 @@ def test_ordinary(comm):
 
 
 def test_stray(comm):
-    if first_sender(comm):
+    sender = first_sender(comm)
+    if comm.rank == 0:
+        print("the first sender was", sender)
+    if sender:
         comm.isend("lost", dest=1, tag=9).Free()
 
 

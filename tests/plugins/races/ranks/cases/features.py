@@ -28,7 +28,8 @@ def team(comm):
 
 
 @pytest.mark.deadline_race
-def test_fixtures_are_built_for_each_schedule(team, mpi_tmp_path):
+def test_fixtures_are_built_for_each_schedule(team, mpi_tmp_path, tmp_path):
+    (tmp_path / "mine").touch(exist_ok=False)
     (mpi_tmp_path / str(team.rank)).touch(exist_ok=False)
     built[-1].append(gather_at_root(team))
 
