@@ -8,7 +8,9 @@ so whatever goes wrong here is kept for the test's end and not raised into it.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
+import inspect
 import threading
 import time
 import types
@@ -25,6 +27,15 @@ from pytest_hpcinvariants.units import Quantity, parse_size
 Sizer = Callable[..., Quantity]
 
 _PLAIN_RESULTS = frozenset({type(None), bool, int, float, bytes, str, bytearray, tuple, list, dict})
+# Timed as a plain call, a method that returns one of these would seem to take no time.
+_DEFERRED_WORK = (
+    Awaitable,
+    types.AsyncGeneratorType,
+    contextlib.ContextDecorator,
+    contextlib.AsyncContextDecorator,
+    map,
+    filter,
+)
 
 
 class Observer:
@@ -36,10 +47,15 @@ class Observer:
         self._nbytes: Sizer = nbytes if callable(nbytes) else lambda *_, **__: fixed or 0
         self._futures: dict[object, Any] = {}
         self._future_lock = threading.Lock()
+        self._is_closed = False
 
     def wrap(self, function: Function, skipped: int) -> Function:
         """Record the function's calls, whose first `skipped` arguments `nbytes` does not get."""
         return lambda *args, **kwargs: self._call(function, args, kwargs, skipped)
+
+    def close(self) -> None:
+        """Let calls pass from now on. A wrapper outlives its test if `monkeypatch` puts it back."""
+        self._is_closed = True
 
     def settle(self) -> None:
         """Close the futures that are done. A thread pool wakes its waiters before its callbacks."""
@@ -50,6 +66,8 @@ class Observer:
     def _call(
         self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], skipped: int
     ) -> Any:
+        if self._is_closed:
+            return function(*args, **kwargs)
         location = caller()
         try:
             size = parse_size(self._nbytes(*args[skipped:], **kwargs), "nbytes")
@@ -87,8 +105,11 @@ class Observer:
             self._end(key)
             return result
 
-        follower: Any = generator() if isinstance(work, types.GeneratorType) else coroutine()
-        if isinstance(work, types.CoroutineType):
+        follower: Any
+        if isinstance(work, types.GeneratorType):
+            follower = (types.coroutine(generator) if inspect.isawaitable(work) else generator)()
+        else:
+            follower = coroutine()
             # A task that is cancelled before it starts must not leave `work` "never awaited".
             weakref.finalize(follower, work.close)
         follower.__name__, follower.__qualname__ = work.__name__, work.__qualname__
@@ -108,7 +129,7 @@ class Observer:
         elif hasattr(type(result), "add_done_callback"):
             self._futures[key] = result
             result.add_done_callback(functools.partial(self._on_future_done, key))
-        elif isinstance(result, Awaitable | types.AsyncGeneratorType):
+        elif isinstance(result, _DEFERRED_WORK):
             cause = f"there is no telling when the {type(result).__name__} that it returns is done"
             self._complain(f"{cause}: use `with bandwidth.transfer(nbytes):`", location)
         else:

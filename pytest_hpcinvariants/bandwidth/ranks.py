@@ -22,7 +22,7 @@ from pytest_hpcinvariants.bandwidth.transfers import Transfers, concatenate
 from pytest_hpcinvariants.bandwidth.volume import Volume
 from pytest_hpcinvariants.bandwidth.windows import busy_time
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.wording import format_ranks
+from pytest_hpcinvariants.wording import format_ranks, plural
 
 _UNSEEN = (
     "Only the test's body is observed, and calls from compiled code only under "
@@ -57,6 +57,8 @@ def judge_shares(shares: Mapping[int, Share]) -> SharesVerdict:
             findings = verdict.report.findings
             findings[:] = [dataclasses.replace(each, severity="warning") for each in findings]
     verdict.report.findings += _clock_warnings(shares)
+    if verdict.report.ok:
+        verdict.report.findings += _untimed_warnings(shares, recordings)
     verdict.left_out = sum(recording.left_out for recording in recordings.values())
     return verdict
 
@@ -153,7 +155,7 @@ def _disagreement(recordings: Mapping[int, Recording]) -> str | None:
 
 def _volume(rank: int, share: Share) -> Volume:
     observed = [share.traffic.volume(rank)] if share.traffic else []
-    return Volume.sum([Volume.of(share.recording.transfers), *observed])
+    return Volume.sum([share.recording.volume(), *observed])
 
 
 def _on_one_clock(shares: Mapping[int, Share]) -> tuple[dict[int, Recording], float]:
@@ -189,6 +191,24 @@ def _on_one_clock(shares: Mapping[int, Share]) -> tuple[dict[int, Recording], fl
         )
     errors = (host.error + own.get(rank, Shift()).error for rank, host in hosts.items())
     return recordings, max(errors, default=0.0)
+
+
+def _untimed_warnings(
+    shares: Mapping[int, Share], recordings: Mapping[int, Recording]
+) -> list[Finding]:
+    """Nobody chose to leave out an observed transfer, so a ceiling must not pass in silence."""
+    untimed = {
+        rank: count
+        for rank, each in recordings.items()
+        if each.ceiling and (count := each.left_out - shares[rank].recording.left_out)
+    }
+    if not untimed:
+        return []
+    message = (
+        f"the speed of {plural(sum(untimed.values()), 'transfer')} of {format_ranks(untimed)} was "
+        f"not checked, since no call was seen to complete or receive them. {_UNSEEN}"
+    )
+    return [Finding("nothing-checked", message, "warning", tuple(untimed))]
 
 
 def _clock_warnings(shares: Mapping[int, Share]) -> list[Finding]:

@@ -123,6 +123,7 @@ class Recorder:
         """
         observer = Observer(self._ledger, method, nbytes)
         self._patches.enter_context(patching.wrapped(obj, method, observer.wrap))
+        self._patches.callback(observer.close)
         self._observers.append(observer)
 
     def close(self) -> None:
@@ -200,11 +201,15 @@ class Recorder:
             for location in dict.fromkeys(self._unentered.copy().values())
         ]
         ledger = self._ledger
+        # In this order, a transfer that a thread ends meanwhile is not counted twice.
+        transfers = ledger.transfers()
+        unfinished = [(location, size) for size, _, location in ledger.open.copy().values()]
         return Recording(
-            ledger.transfers(),
+            transfers,
             self._ceiling,
             self._budget,
-            left_out=len(ledger.cancelled) + len(ledger.open),
+            left_out=len(ledger.cancelled) + len(unfinished),
+            unfinished=unfinished,
             checks_made=self._checks_made,
             was_observed=bool(self._observers),
             findings=[*ledger.problems.copy().values(), *self._stress_caveats, *unentered],

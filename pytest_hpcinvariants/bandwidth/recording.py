@@ -33,12 +33,21 @@ class Recording:
     claims: list[Claim] = dataclasses.field(default_factory=list)
     #: Transfers that were cancelled, ended by an exception, or are still open.
     left_out: int = 0
+    #: The user's line and the bytes of each that began and has no end, which a budget counts too.
+    unfinished: list[tuple[str, float]] = dataclasses.field(default_factory=list)
     #: Calls of `stress` and `assert_rate`, which give their verdicts at once.
     checks_made: int = 0
     #: True if transfers were recorded by themselves, so that having none is a result too.
     was_observed: bool = False
     #: Findings that come from the recording itself, such as a misuse in a thread.
     findings: list[Finding] = dataclasses.field(default_factory=list)
+
+    def volume(self) -> Volume:
+        """All that began, since a model that is flooded with transfers finishes few of them."""
+        volume = Volume.of(self.transfers)
+        for site, nbytes in self.unfinished:
+            volume.sites.add(site, nbytes)
+        return volume
 
 
 def judge(
@@ -53,13 +62,14 @@ def judge(
     """
     ceiling, transfers = recording.ceiling, recording.transfers
     report = check(ceiling, transfers) if ceiling and len(transfers) else CeilingReport()
-    volume = volume or Volume.of(transfers)
+    volume = volume or recording.volume()
     report.findings += recording.budget.check(volume)
-    for claim in recording.claims:
-        report.findings += claim.check(transfers, rank_count)
+    # Each rank may report a figure of its own from one line.
+    wrong = (each for claim in recording.claims for each in claim.check(transfers, rank_count))
+    report.findings += {each.location: each for each in wrong}.values()
     if problem := _why_unchecked(recording, volume):
         report.findings.append(Finding("nothing-checked", problem))
-    if recording.left_out:
+    if recording.left_out and any(each.rule != "bandwidth-volume" for each in report.findings):
         left_out = plural(recording.left_out, "transfer")
         add_note(report, f"Left out: {left_out} still open, cancelled or ended by an exception.")
         if any(finding.rule == "bandwidth-floor" for finding in report.findings):

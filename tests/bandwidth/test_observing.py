@@ -223,3 +223,30 @@ def test_a_thousand_objects_of_one_class_can_be_observed(recorder, clock, seen):
         recorder.observe(disk, "write", nbytes=size)
     disks[7].write("a")
     assert seen() == [(0, 1, 7)]
+
+
+def test_a_generator_that_may_be_awaited_still_may(recorder, clock, seen):
+    device = types.SimpleNamespace(send=types.coroutine(lambda: (yield)))
+    recorder.observe(device, "send", nbytes=5)
+
+    async def main():
+        await device.send()
+
+    asyncio.run(main())
+    assert seen() == [(0, 0, 5)]
+
+
+def test_work_that_a_context_manager_defers_is_not_taken_for_instant(recorder, rules):
+    device = types.SimpleNamespace(reserve=contextlib.contextmanager(lambda: (yield)))
+    recorder.observe(device, "reserve", nbytes=5)
+    with device.reserve():
+        pass
+    assert rules(recorder.check()) == ["nothing-checked"]
+
+
+def test_a_wrapper_that_is_kept_records_nothing_after_the_end(recorder, clock, seen):
+    recorder.observe(Disk, "write", nbytes=len)
+    kept = Disk.write
+    recorder.close()
+    assert kept(Disk(clock), "a") == "A"
+    assert seen() == []

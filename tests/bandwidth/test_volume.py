@@ -41,6 +41,18 @@ def test_many_call_sites_are_cut_to_the_largest():
     assert str(recorder.check()).splitlines()[-1].split() == ["780", "B", "40", "40", "more"]
 
 
+@pytest.mark.parametrize(("budget", "broken"), [(3, []), (2, ["bandwidth-volume"])])
+def test_a_budget_counts_all_that_began_unless_it_was_cancelled(budget, broken, rules):
+    recorder = Recorder(max_bytes=10 * budget, max_transfers=budget)
+    recorder.record(10, 0, 1)
+    recorder.begin("still in flight", 10)
+    recorder.begin("cancelled", 10)
+    recorder.cancel("cancelled")
+    with pytest.raises(TimeoutError), recorder.transfer(10):
+        raise TimeoutError
+    assert rules(recorder.check()) == broken
+
+
 def test_a_budget_with_nothing_recorded_is_no_pass(rules):
     assert rules(Recorder(max_bytes=1).check()) == ["nothing-checked"]
 

@@ -27,10 +27,14 @@ from pytest_hpcinvariants.bandwidth.traffic.persistent import OnCompletion, reca
 from pytest_hpcinvariants.frames import format_location
 
 _ENDS_ONE_SIDED = ("Fence", "Complete", "Unlock", "Unlock_all", "Flush", "Flush_all", "Free")
+_ENDS_GETS = ("Flush_local", "Flush_local_all")
 _UNKNOWN_REQUEST = (
     "it starts a persistent request that was made before any test was observed: "
     "make the request in the test or in one of its own fixtures"
 )
+
+#: A window's accesses, by their target and kind.
+_Accesses = dict[tuple[int, Kind], list[LogEntry]]
 
 
 class TrafficListener:
@@ -42,7 +46,7 @@ class TrafficListener:
         self._pending: dict[int, tuple[MPI.Request, OnCompletion]] = {}
         self._probed: dict[int, tuple[MPI.Message, Peers]] = {}
         # By handle: accesses that wait for a window's synchronization, or for a file's `_end`.
-        self._unsynced: dict[int, list[tuple[int, LogEntry]]] = collections.defaultdict(list)
+        self._unsynced: dict[int, _Accesses] = collections.defaultdict(dict)
         self._split_accesses: dict[int, LogEntry] = {}
 
     def listen(self) -> calls.Subscription:
@@ -58,6 +62,7 @@ class TrafficListener:
             calls.CollectiveCall: self._on_collective,
             calls.OneSidedCall: self._on_one_sided,
             **{calls.method(MPI.Win, name): self._on_window_sync for name in _ENDS_ONE_SIDED},
+            **{calls.method(MPI.Win, name): self._on_window_sync for name in _ENDS_GETS},
             calls.FileAccessCall: self._on_file_access,
             **_makers_of_persistent_requests(),
         }
@@ -165,20 +170,19 @@ class TrafficListener:
         kind: Kind = "get" if call.method.family == "Get" or call.op == MPI.NO_OP else "put"
         target = world_ranks(call.win.Get_group())[call.target_rank]
         entry = self.log.add(kind, size, _site(call), start, None, target)
-        self._unsynced[call.win.handle].append((call.target_rank, entry))
+        self._unsynced[call.win.handle].setdefault((call.target_rank, kind), []).append(entry)
         # A put's request says only that its buffer is free again.
         if kind == "get" and call.method.form == "nonblocking":
             self._pending[id(result)] = result, functools.partial(_finish, entry)
         return result
 
     def _on_window_sync(self, call: calls.WindowCall) -> Any:
-        handle = call.win.handle
+        waiting, ends_puts = self._unsynced[call.win.handle], call.method.name not in _ENDS_GETS
         result = call.proceed()
-        for target, entry in self._unsynced.pop(handle, ()):
-            if call.rank in (None, target):
-                _finish(entry)
-            else:
-                self._unsynced[handle].append((target, entry))
+        for target, kind in list(waiting):
+            if call.rank in (None, target) and (ends_puts or kind == "get"):
+                for entry in waiting.pop((target, kind), ()):
+                    _finish(entry)
         return result
 
     def _on_file_access(self, call: calls.FileAccessCall) -> Any:

@@ -28,11 +28,11 @@ _IDLE_RANK = "Each rank is checked alone. If only some of them transfer, give ac
 
 def judge_alone(item: pytest.Item, link: str, recording: Recording) -> Report:
     """Judge one process's recording. `link` is empty for the marker's own."""
-    volume = Volume.of(recording.transfers)
+    volume = recording.volume()
     report = judge(recording, volume)
     if WORLD in item.config.stash and not volume.count:
         add_note(report, _IDLE_RANK)
-    _count(item, volume.count, recording.left_out)
+    _count(item, len(recording.transfers), recording.left_out)
     save_plot(item, link, recording, report)
     if volume.count:
         _show_on_a_pass(item, link, {0: volume})

@@ -186,6 +186,25 @@ def unseen(comm):
 @pytest.mark.filterwarnings("error")
 def test_unknown_request(unseen): unseen.Start(); unseen.Wait()
 
+@observed(limit="1 TB/s")
+@pytest.mark.filterwarnings("error")
+def test_unseen_receive(comm):
+    all_send(comm)
+    if comm.rank == 0: comm.Send(np.zeros(100, "u1"), 1, tag=9)
+    with calls.unobserved():
+        if comm.rank == 1: comm.Recv(np.zeros(100, "u1"), 0, tag=9)
+
+@observed()
+@pytest.mark.parametrize("access", ["Put", "Get"])
+def test_local_flush(comm, access, bandwidth):
+    window, data = MPI.Win.Allocate(100, comm=comm), np.zeros(100, "u1")
+    window.Lock_all()
+    getattr(window, access)(data, comm.rank)
+    window.Flush_local_all()
+    assert (bandwidth._traffic.entries[0].end is None) == (access == "Put")
+    window.Unlock_all()
+    window.Free()
+
 @observed(limit="0.1 B/s")
 def test_too_fast(comm): late_message(comm)
 
@@ -230,6 +249,9 @@ EXPECTED = {
     "test_buffered_root": None,
     "test_message_from_a_fixture": None,
     "test_unknown_request": r"the bytes of test_verdicts.py:\d+ Start are not counted",
+    "test_unseen_receive": "the speed of 1 transfer of rank 0 was not checked",
+    "test_local_flush[Put]": None,
+    "test_local_flush[Get]": None,
     "test_too_fast": r"\[bandwidth-ceiling] rank 0: 1 transfer moved 100 B.*\.py:\d+ Send",
     "test_too_slow": r"\[bandwidth-floor] rank 0: .* the floor of 3 kB/s",
     "test_each_within": None,
@@ -260,9 +282,8 @@ def test_each_kind_of_call_is_counted_and_shown_on_a_pass(session, name):
     assert sorted(re.findall(r"\d   (\w+ -> (?!coll)\w+)", table)) == routes
 
 
-def test_the_end_of_every_transfer_was_seen(session):
-    assert "transfers checked" in session.output
-    assert "transfers left out" not in session.output
+def test_the_end_of_every_transfer_was_seen_but_for_the_hidden_receive(session):
+    assert "transfers left out: 1\n" in session.output
 
 
 @pytest.mark.parametrize("name", EXPECTED)
