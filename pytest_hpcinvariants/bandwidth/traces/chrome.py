@@ -35,6 +35,9 @@ _TOO_LATE = 1e17
 # How many open begins of one id an end is compared with. It keeps the reading linear.
 _MAX_NESTING = 256
 
+#: An event's category and name.
+_Kind = tuple[str, str]
+
 
 class _Span(NamedTuple):
     place: str
@@ -50,7 +53,7 @@ def recognises(file: TraceFile) -> bool:
 
 def read(file: TraceFile) -> Rows:
     size_key = file.options.columns.get("bytes", "bytes")
-    document = _parse(file, size_key)
+    document, unsized = _parse(file, size_key)
     events = _events(file, document)
     kineto.copy_sizes_to_kernels(events.values())
     spans = [*_complete_spans(file, events, size_key), *_paired_spans(file, events, size_key)]
@@ -60,6 +63,8 @@ def read(file: TraceFile) -> Rows:
             f"no event with a duration has args.{size_key}: "
             'name the argument that holds the size, as in columns={"bytes": "size"}'
         )
+
+    _warn_of_lost_sizes(file, spans, unsized)
 
     first = min((span.start for span in spans), default=0)
     if first >= _TOO_LATE and not file.options.time_unit:
@@ -86,6 +91,20 @@ def read(file: TraceFile) -> Rows:
 
 def _has_size(event: Event, size_key: str) -> bool:
     return size_key in event["args"] or kineto.ELEMENTS in event["args"]
+
+
+def _warn_of_lost_sizes(
+    file: TraceFile, spans: list[_Span], unsized: collections.Counter[_Kind]
+) -> None:
+    """An event with no size is a transfer all the same if others of its name have one."""
+    if lost := sorted({_kind(span.event) for span in spans} & unsized.keys()):
+        count = plural(sum(unsized[kind] for kind in lost), "transfer")
+        message = f"{file.path}: left out {count} with no size, such as one called {lost[0][1]!r}"
+        warnings.warn(message, InvariantWarning, stacklevel=4)
+
+
+def _kind(event: Event) -> _Kind:
+    return str(event.get("cat")), str(event.get("name"))
 
 
 def _size_unit(file: TraceFile, size_key: str) -> float:
@@ -121,7 +140,10 @@ def _row(file: TraceFile, span: _Span, size_key: str, zero: float, rank: object)
     )
 
 
-def _parse(file: TraceFile, size_key: str) -> dict[str, Any]:
+def _parse(file: TraceFile, size_key: str) -> tuple[dict[str, Any], collections.Counter[_Kind]]:
+    """The document less the events that are no transfers, and a count of the complete ones."""
+    unsized = collections.Counter[_Kind]()
+
     def drop_other_events(value: Event) -> Event | None:
         """Most of a profile is not transfers, and would fill the memory."""
         if value.get("ph") is None:
@@ -129,7 +151,11 @@ def _parse(file: TraceFile, size_key: str) -> dict[str, Any]:
         if not isinstance(value.get("args"), dict):
             value["args"] = {}
         is_transfer = _has_size(value, size_key) or kineto.is_transfer(value)
-        return value if is_transfer or value["ph"] in _BEGINS + _ENDS else None
+        if is_transfer or value["ph"] in _BEGINS + _ENDS:
+            return value
+        if value["ph"] == "X":
+            unsized[_kind(value)] += 1
+        return None
 
     text = file.text.rstrip()
     if text.lstrip().startswith("[") and not text.endswith("]"):
@@ -142,7 +168,7 @@ def _parse(file: TraceFile, size_key: str) -> dict[str, Any]:
         raise file.error(cause, error.lineno) from None
     except (RecursionError, ValueError) as error:
         raise file.error(f"the JSON cannot be read ({error})") from None
-    return document if isinstance(document, dict) else {"traceEvents": document}
+    return document if isinstance(document, dict) else {"traceEvents": document}, unsized
 
 
 def _events(file: TraceFile, document: dict[str, Any]) -> dict[str, Event]:
@@ -151,6 +177,10 @@ def _events(file: TraceFile, document: dict[str, Any]) -> dict[str, Event]:
     if not isinstance(events, list):
         remedy = ". Run fio with --write_lat_log, and read that log" * ("fio version" in document)
         raise file.error(f'it is JSON, but has no list of "traceEvents"{remedy}')
+    for index, event in enumerate(events):
+        is_timed = isinstance(event, dict) and "dur" in event and bool(event.get("args"))
+        if is_timed and event.get("ph") in (None, "", "x"):
+            raise file.error('it has a duration, but not "ph": "X"', f"event {index}")
     return {
         f"event {index} ({str(event.get('name', 'no name'))[:60]})": event
         for index, event in enumerate(events)

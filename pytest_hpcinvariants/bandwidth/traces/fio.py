@@ -18,7 +18,8 @@ from pytest_hpcinvariants.bandwidth.traces.rows import Rows
 from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
 
 _ENTRY = re.compile(r"\s*\d{1,18}" + r"\s*,\s*\d{1,18}" * 3 + r"\s*(?:,[\s\da-fx,]*)?", re.ASCII)
-_LOG_KIND = re.compile(r"_(lat|clat|slat|bw|iops|clat_hist)(\.\d+)?\.(log|txt)\b", re.IGNORECASE)
+# The last such word, whatever has been added since, as in "job_bw.1 (copy).txt".
+_LOG_KIND = re.compile(r"(?:.*_)?(lat|clat|slat|bw|iops|clat_hist)[. ]", re.IGNORECASE)
 _DIRECTIONS = ["read", "write", "trim"]
 # An I/O that began in 2001 or later by the Unix epoch: no job runs for that many milliseconds.
 _EPOCH_MS = 10**12
@@ -37,8 +38,13 @@ def recognises(file: TraceFile) -> bool:
     first_line = file.opening.lstrip().replace("\r", "\n").partition("\n")[0]
     # fio puts a space after each comma, which tells its logs from a CSV that lost its header.
     is_log = ", " in first_line or ".log" in file.name.lower()
-    is_idle_job = not first_line and file.file_count > 1 and _kind(file.path)
-    return bool(is_idle_job or (_ENTRY.fullmatch(first_line) and is_log))
+    if _ENTRY.fullmatch(first_line):
+        return is_log
+    # An idle job's log is empty, and a damaged one should be refused as a log, not as a table.
+    may_be_table = file.options.columns or re.search("start|end|bytes", file.opening, re.IGNORECASE)
+    return bool(
+        _kind(file.path) and file.path.suffix.lower() in (".log", ".gz") and not may_be_table
+    )
 
 
 def refuse_both_latencies(paths: Iterable[Path]) -> None:
@@ -109,5 +115,5 @@ def _entries(file: TraceFile) -> tuple[NDArray[np.int64], Indices]:
 
 
 def _kind(path: Path) -> str | None:
-    match = _LOG_KIND.search(path.name)
+    match = _LOG_KIND.match(path.name)
     return match[1].lower() if match else None

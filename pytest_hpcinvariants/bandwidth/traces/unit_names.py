@@ -22,10 +22,12 @@ _ANY = {
     True: re.compile(rf"{_SIZE}|b|bytes", re.IGNORECASE),
 }
 _BRACKETS = re.compile(r"(.*?)\s*[(\[]\s*(?:in )?(.+?)\s*[)\]]")
+_STEMS = r"\d|start|begin|end|stop|time|timestamp|duration|dur|latency|lat|elapsed|size"
+_AFTER_A_STEM = "|".join(f"(?<={stem})" for stem in _STEMS.split("|"))
 # After a separator, at a capital that is not the B of "MiB", or where words have run together.
 _WORD_START = re.compile(
     r"[\W_]+|(?<=[a-z\d])(?<![KMGTkmgt]i)(?<!\bk)(?<!_k)(?=[A-Z])"
-    r"|(?i:(?:(?<=start)|(?<=begin)|(?<=end)|(?<=time)|(?<=duration)|(?<=size))(?=[kmgnu]i?[sb]$))"
+    rf"|(?i:(?:{_AFTER_A_STEM})(?=[kmgnu]i?(?:s|secs?|b|bytes)$))"
 )
 _IN_PROSE = re.compile(r'(?:^|\b[Ii]n\b|[(\[:=,;|"\t]) *([^\W\d_]+)\b(?!/)', re.MULTILINE)
 _PREFIXES = {
@@ -55,7 +57,9 @@ def unit_in_name(name: str, is_size: bool) -> str | None:
     words = _WORD_START.split(name[:200])
     if other := next(filter(_OTHER[is_size].fullmatch, reversed(words)), None):
         return usual_spelling(other)
-    return words[-1] if len(words) > 1 and _ANY[is_size].fullmatch(words[-1]) else None
+    # The k of "size_k" is given too, and then refused: it does not say whether it is 1,000.
+    is_last = _ANY[is_size].fullmatch(words[-1]) or (is_size and words[-1].lower() in [*"kmg"])
+    return words[-1] if len(words) > 1 and is_last else None
 
 
 def unit_in_prose(text: str, is_size: bool) -> str | None:

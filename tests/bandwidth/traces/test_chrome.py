@@ -154,3 +154,12 @@ def test_other_units_than_the_formats_must_be_named(read, rows):
     transfers = read(text, columns={"bytes": "sizeKiB"}, time_unit="ns")
     assert rows(transfers) == [(0, 50e-9, 3072)]
     assert float(transfers.origin) == EPOCH / 1e6
+
+
+def test_an_event_that_has_lost_its_size_or_its_phase_is_not_dropped_in_silence(read):
+    write = event("write", 0, 1, 7, cat="io")
+    assert len(read(profile(write, {**write, "name": "open", "args": {}}))) == 1
+    with pytest.warns(InvariantWarning, match="1 transfer with no size, such as one called 'write"):
+        assert len(read(profile(write, {**write, "args": {}}))) == 1
+    with pytest.raises(ValueError, match="event 1: it has a duration, but not"):
+        read(profile(write, {**write, "ph": None}))

@@ -27,6 +27,9 @@ def test_the_millisecond_clock_raises_no_false_alarm(read):
         (LOG + "12, 30, 7, 512, 0", "a_lat.1.log", "line 4: direction 7"),
         (LOG + "12, 30, 1, 51", "a_lat.1.log", "line 4: the last entry is cut short"),
         (LOG, "a_bw.1.log", "fio's bw log"),
+        (LOG, "a_lat.2_iops.1 (copy).csv", "fio's iops log"),
+        (LOG, "bw.log", "fio's bw log"),
+        (LOG.replace(",", ";"), "a_lat.1.log", "line 1: .* is not a fio entry"),
         (LOG, "a_slat.log", "fio's slat log"),
     ],
 )

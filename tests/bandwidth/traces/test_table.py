@@ -46,9 +46,13 @@ AS_SAVED = {
     "code fence": f"```csv\n{CLEAN}```\n",
     "rows with no size": "start,end,bytes,name\n0,1,,fft\n.5,1.25,4096,copy\n2,3,,fft\n"
     "3,4,64,[CUDA memset]\n1200,1300.5,1048576,copy\n",
+    "rows with no size, and bare delimiters": "start,end,bytes,name\n0,1,,fft\n.5,1.25,4096,copy\n"
+    "1200,1300.5,1048576,copy\n,,,\n",
+    "full-width brackets": CLEAN.replace("end", "end\uff08s\uff09"),
+    "duration too": "start,end,duration,bytes\n.5,1.25,.75,4096\n1200,1300.5,100.5,1048576",
     "dates with points": "start;end;bytes\n01.01.1970 00:00:00,5;01.01.1970 00:00:01,25;4096\n"
     "1 Jan 1970 0:20;1970/01/01 12:21:40.5 AM;1048576\n",
-    "time stamps": "start,end,bytes\n1970-01-01 00:00:00.5,1970-01-01T00:00:01.25Z,4096\n"
+    "time stamps": "start,end,bytes\n1970-01-01 00:00:00.5 UTC,1970-01-01T00:00:01.25Z,4096\n"
     "1970-01-01T01:20:00+01:00,1970-01-01T00:21:40.500+0000,1048576\n",
 }
 
@@ -79,6 +83,8 @@ def test_other_columns_can_be_named(read, rows):
         ("usec-{}", 1e-6, "KiB_written", 1024),
         ("{}TIMEMS", 1e-3, "size_kB", 1000),
         ("{} in ps", 1e-12, "size.bits", 1 / 8),
+        ("{}0ms", 1e-3, "sizekbytes", 1000),
+        ("{}latencyusec", 1e-6, "size", 1),
         ("{}s", 1, "status", 1),
     ],
 )
@@ -92,6 +98,7 @@ def test_a_unit_is_found_anywhere_in_a_named_column(read, rows, time, seconds, s
     ("text", "columns", "message"),
     [
         ("start,busy_cycles,bytes\n1,2,3", {"duration": "busy_cycles"}, "'cycles'.*time_unit="),
+        ("start,end,size_k\n1,2,3", {"bytes": "size_k"}, "unknown unit 'k'"),
         ("start,end,sectors\n1,2,3", {"bytes": "sectors"}, "unknown unit 'sectors'"),
         ("start,end,size,unit\n1,2,3,MiB", {"bytes": "size"}, "'unit' speaks of MiB"),
     ],
@@ -145,6 +152,11 @@ def test_rows_are_selected_and_keep_their_lines(read):
         ("# all times in ms\n" + CLEAN, "text above the header speaks of ms.*time_unit="),
         ("start,end,bytes,Time unit\n30,50,5,us", "the column 'Time unit' speaks of us"),
         ("start,end,bytes,lag_ms\n30,50,5,20", "end - start equals the column 'lag_ms'"),
+        ("start;end;bytes;duration\n30;50;5;0,02", "'duration' if they are ms"),
+        ("start,end,bytes,lag_ms\n0,2000,5,2", "'lag_ms' if they are us"),
+        ("start_ms,end_ms,bytes\n1,2,5\n1.75398E+12,1.75399E+12,5", "line 3: .*has rounded it"),
+        ("start,end,bytes\n2025-07-31 9:00+02:00,2025-07-31 9:01,5", "some of the dates have a"),
+        ("start,end,bytes,name\n0,1,,[CUDA memcpy HtoD]\n1,2,5,b", "line 2: bytes is empty"),
         ("start,end,bytes\n1 ms,2 ms,5\n30,50,5", "only some of the cells of start have a unit"),
         ("start,end,bytes\n0,0,5\n30 ms,50,5", "start has a unit, but end has none"),
         ("start,end,bytes\n6e10,6.1e10,5", "looks like ns since a machine's start"),

@@ -23,6 +23,7 @@ from pytest_hpcinvariants.bandwidth.traces.rows import Rows
 from pytest_hpcinvariants.bandwidth.traces.source import TraceFile
 from pytest_hpcinvariants.bandwidth.traces.table.blocks import Block, split_into_blocks
 from pytest_hpcinvariants.bandwidth.traces.table.cells import (
+    ROUNDED_TIME,
     Spelling,
     decimal_mark,
     is_date,
@@ -114,6 +115,8 @@ class _TableReader:
     def _at_once(self, block: Block) -> _Parsed | None:
         """None if the block has anything but plain numbers, of which each makes sense."""
         if block is self._blocks[-1] and TOTAL.search(block.text[-1000:]):
+            return None
+        if "E+1" in block.text and ROUNDED_TIME.search(block.text):
             return None
         numeric, size = self._columns.all(), self._columns.size
         types: dict[int, Any] = dict.fromkeys(self._fields.values(), object)

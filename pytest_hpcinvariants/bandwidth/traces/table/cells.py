@@ -25,6 +25,8 @@ _TYPOGRAPHIC = str.maketrans("\N{MINUS SIGN}\N{FULLWIDTH FULL STOP}\N{FULLWIDTH 
 _PLAIN = {mark: re.compile(rf"-?\d+(?:[{mark}]\d*)?") for mark in ".,"}
 # With an exponent either mark is a decimal one.
 _SCIENTIFIC = re.compile(r"[-+]?\d+[.,]\d+[eE][-+]?\d+")
+#: A spreadsheet saves a number of 12 digits or more as it shows it: 1.75398E+12.
+ROUNDED_TIME = re.compile(r"\d[.,]\d{1,5}E\+1[1-9]")
 _NUMBER = {
     mark: re.compile(
         rf"""([-+]?)
@@ -66,6 +68,8 @@ class Column:
     #: The units that cells have named, and the number of those cells that are not zero.
     cell_units: set[float] = dataclasses.field(default_factory=set)
     cells_with_unit: int = 0
+    #: Whether the dates have named their zone: True, False, or both.
+    dates_with_zone: set[bool] = dataclasses.field(default_factory=set)
 
     def to_plain(self, values: Any) -> Any:
         """Seconds or bytes, from one number or an array of numbers in the column's unit."""
@@ -76,13 +80,20 @@ class Column:
     def read(self, text: str, spelling: Spelling) -> float:
         """Seconds or bytes. A `ValueError` says what the cell should be."""
         mark, is_size = spelling.mark, self.name == "bytes"
+        if self.name in ("start", "end") and ROUNDED_TIME.fullmatch(text):
+            raise ValueError(
+                "a spreadsheet has rounded it to 6 digits: read the original file, or give the "
+                "column a number format before you save it"
+            )
         if _PLAIN[mark].fullmatch(text) or _SCIENTIFIC.fullmatch(text):
             number, unit = text.replace(",", "."), ""
         elif match := _NUMBER[mark].fullmatch(text.translate(_TYPOGRAPHIC)):
             sign, whole, fraction, exponent, unit = match.groups("")
             number = f"{sign}0{''.join(filter(str.isdigit, whole))}.{fraction}{exponent}"
         elif not is_size and is_date(text):
-            return _epoch_seconds(text, spelling.day_first) - self.origin
+            seconds, has_zone = _epoch_seconds(text, spelling.day_first)
+            self.dates_with_zone.add(has_zone)
+            return seconds - self.origin
         elif _NUMBER["," if mark == "." else "."].fullmatch(text):
             raise ValueError(f"the file's decimal mark is {mark!r}, so write all numbers that way")
         else:
@@ -152,22 +163,22 @@ def unit_size(unit: str, is_size: bool) -> float:
     return (parse_size if is_size else parse_duration)(f"1 {unit}", "unit")
 
 
-def _epoch_seconds(text: str, day_first: bool | None) -> float:
-    """A trace has many rows in a minute, so each minute is parsed once and the seconds added."""
+def _epoch_seconds(text: str, day_first: bool | None) -> tuple[float, bool]:
+    """The time, and whether it has a zone. Each minute is parsed once, since it has many rows."""
     seconds = _SECONDS.search(text)
     if seconds is None:
         return _parse_minute(text, day_first)
-    minute = text[: seconds.start()] + text[seconds.end() :]
-    return _parse_minute(minute, day_first) + float(seconds[1].replace(",", "."))
+    minute, has_zone = _parse_minute(text[: seconds.start()] + text[seconds.end() :], day_first)
+    return minute + float(seconds[1].replace(",", ".")), has_zone
 
 
 @functools.lru_cache(4096)
-def _parse_minute(text: str, day_first: bool | None) -> float:
+def _parse_minute(text: str, day_first: bool | None) -> tuple[float, bool]:
     try:
         date = parse_date(text, day_first)
     except ValueError as error:
         raise ValueError(f"{error}. Save the dates as in 2025-07-31 15:24:11") from None
-    return date.replace(tzinfo=date.tzinfo or datetime.timezone.utc).timestamp()
+    return date.replace(tzinfo=date.tzinfo or datetime.timezone.utc).timestamp(), bool(date.tzinfo)
 
 
 def _scaled(value: Any, scale: float) -> Any:

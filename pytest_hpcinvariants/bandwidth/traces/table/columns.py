@@ -19,6 +19,7 @@ from pytest_hpcinvariants.bandwidth.traces.unit_names import unit_in_name, unit_
 from pytest_hpcinvariants.bandwidth.windows import Floats
 
 _UNIT_COLUMN = re.compile(r"units?\W*$", re.IGNORECASE)
+_SMALL_UNITS = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9, "ps": 1e-12}
 _DAY = 86400.0
 # Seconds since 1970 and a spreadsheet's day numbers, from about the year 2000 to 2100.
 _EPOCH_SECONDS, _SPREADSHEET_DAYS = (1e9, 4.2e9), (36526, 73050)
@@ -63,6 +64,8 @@ def numeric_columns(file: TraceFile, header: Header, first_row: list[str]) -> Co
 
 def refuse_doubtful_units(file: TraceFile, columns: Columns, start: Floats, until: Floats) -> None:
     """Raise `ValueError` if a column that was read as seconds may well be something else."""
+    if len(columns.start.dates_with_zone | columns.until.dates_with_zone) > 1:
+        raise file.error("only some of the dates have a time zone: give it with all or with none")
     for column in (columns.start, columns.until):
         column.stated = column.stated or min(column.cell_units, default=None)
     pairs = (columns.start, start, columns.until), (columns.until, until, columns.start)
@@ -126,20 +129,24 @@ def _refuse_unit_named_elsewhere(
 def _refuse_times_like_a_duration(
     file: TraceFile, header: Header, columns: Columns, first_row: list[str]
 ) -> None:
-    """With 500, 510 and a `latency_ms` of 10, the first two are milliseconds as well."""
+    """500 and 510 are milliseconds beside a `latency_ms` of 10, or a `duration` of 0.01."""
     if columns.until.name != "end" or columns.start.stated or columns.until.stated:
         return
-    for name, cell in zip(header.cells, first_row, strict=False):
-        unit = unit_in_name(name, is_size=False)
+    duration_at, _ = header.columns.get("duration", (None, None))
+    for position, (name, cell) in enumerate(zip(header.cells, first_row, strict=False)):
+        its_unit = unit_in_name(name, is_size=False) or ("s" if position == duration_at else "")
         try:
-            start, end = (float(first_row[each.position]) for each in columns.all()[:2])
-            is_same = end > start and math.isclose(end - start, float(cell), rel_tol=1e-3)
-            if not (is_same and unit and unit_size(unit, is_size=False) != 1):
-                continue
+            start, end, length = (
+                float(text.replace(",", "."))
+                for text in (*(first_row[each.position] for each in columns.all()[:2]), cell)
+            )
+            seconds = length * unit_size(its_unit, is_size=False) if its_unit else 0
         except ValueError:
             continue
-        cause = f"end - start equals the column {name!r}, but start and end have no unit"
-        raise file.error(f"{cause}: {_remedy(columns.start, unit)}")
+        for unit, scale in _SMALL_UNITS.items():
+            if seconds > 0 and math.isclose((end - start) * scale, seconds, rel_tol=1e-3):
+                cause = f"end - start equals the column {name!r} if they are {unit}"
+                raise file.error(f"{cause}, but they have no unit: {_remedy(columns.start, unit)}")
 
 
 def _remedy(column: Column, unit: str) -> str:

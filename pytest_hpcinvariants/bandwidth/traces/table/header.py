@@ -17,6 +17,7 @@ from pytest_hpcinvariants.bandwidth.traces.unit_names import (
 )
 
 _DELIMITERS = ",;\t| "
+_FULL_WIDTH_BRACKETS = str.maketrans("\uff08\uff09\uff3b\uff3d", "()[]")
 _OTHER_NAMES = {"nbytes": "bytes", "starttime": "start", "endtime": "end"}
 
 
@@ -74,7 +75,7 @@ def find_header(file: TraceFile) -> Header:
 
 
 def _headings(text: str, delimiter: str) -> list[str]:
-    text = text[:65536].lstrip("# ")
+    text = text[:65536].lstrip("# ").translate(_FULL_WIDTH_BRACKETS)
     if delimiter == " ":
         text = re.sub(r"(?<=\w) (?=[(\[])", "", text)  # "start (ms)" is one heading.
     reader = csv.reader([text], delimiter=delimiter, skipinitialspace=True)

@@ -21,6 +21,7 @@ TOTAL = re.compile(
 #: How a profiler writes that an event has no size.
 NO_SIZE = ("", "-")
 
+_NSIGHT_COPY = "[CUDA memcpy"
 # Anything with a letter in it, other than a number such as 1e6 or 0xff.
 _WORD = re.compile(r"(?![-+.,\d]+e[-+]?\d+$|0x).*[^\W\d_]", re.IGNORECASE | re.DOTALL)
 
@@ -34,19 +35,22 @@ def kind_columns(header: Header) -> list[int]:
 def refuse_lost_sizes(header: Header, blocks: Sequence[Block]) -> None:
     """A row with no size needs a word, such as a kernel's name, that no row with a size has."""
     positions = kind_columns(header)
+    start_at, size_at = (header.columns[name][0] for name in ("start", "bytes"))
     with_size: list[set[str]] = [set() for _ in positions]
     first_without: dict[tuple[str, ...], int] = {}
     for block in blocks:
-        lines, sizes, *columns = block.texts([header.columns["bytes"][0], *positions])
+        lines, starts, sizes, *columns = block.texts([start_at, size_at, *positions])
         has_size = (sizes != NO_SIZE[0]) & (sizes != NO_SIZE[1])
         for seen, column in zip(with_size, columns, strict=True):
             seen.update(column[has_size])
-        kinds = zip(*(column[~has_size][::-1] for column in columns), strict=True)
-        first_without = dict(zip(kinds, lines[~has_size][::-1], strict=True)) | first_without
+        lacks_size = ~has_size & (starts != "")  # A row of bare delimiters is no event.
+        kinds = zip(*(column[lacks_size][::-1] for column in columns), strict=True)
+        first_without = dict(zip(kinds, lines[lacks_size][::-1], strict=True)) | first_without
     lost = [
         int(line)
         for kind, line in first_without.items()
-        if not any(
+        if any(cell.startswith(_NSIGHT_COPY) for cell in kind)
+        or not any(
             cell not in seen and _WORD.match(cell)
             for cell, seen in zip(kind, with_size, strict=True)
         )
