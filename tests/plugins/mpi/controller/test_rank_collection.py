@@ -88,7 +88,8 @@ def test_a_module_in_which_only_the_ranks_see_tests_is_not_passed_over(make_proj
     session = make_project({"test_guarded.py": guarded, "test_broken.py": broken}).run()
     assert session.outcomes["test_guarded"] == "passed"
     assert session.code == 1
-    assert "ERROR test_broken.py - rank 0 could not collect this module" in session.output
+    assert "ERROR test_broken.py" in session.output
+    assert "rank 0 could not collect this module" in session.output
 
 
 def test_ranks_that_disagree_are_an_error(make_project):

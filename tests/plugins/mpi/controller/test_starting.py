@@ -113,6 +113,7 @@ def test_trouble_with_the_temporary_folder_is_no_internal_error(make_project):
     assert "TMPDIR" in session["test_has_no_socket"].text
 
 
+@pytest.mark.skipif(pytest.version_tuple < (8, 2), reason="@files came with pytest 8.2")
 def test_ranks_get_the_arguments_that_were_parsed_however_long(make_project):
     source = """
         import os, pytest
