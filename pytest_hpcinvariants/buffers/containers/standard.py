@@ -56,9 +56,18 @@ def _attribute_names(thing: Any) -> list[str] | None:
 
 
 def _set_on(thing: Any) -> list[str]:
-    """The names in its `__dict__`, asked for so that no `__getattr__` takes it for a key."""
+    """Its slots, and its `__dict__`, asked for so that no `__getattr__` takes that for a key."""
     has_dict = type(thing).__dictoffset__ != 0
-    return [name for name in vars(thing) if isinstance(name, str)] if has_dict else []
+    in_dict = [name for name in vars(thing) if isinstance(name, str)] if has_dict else []
+    return [*_slots(type(thing)), *in_dict]  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _slots(cls: type) -> list[str]:
+    members = (
+        each for base in cls.__mro__ if "__slots__" in vars(base) for each in vars(base).items()
+    )
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _is_named_tuple(thing: Any) -> bool:

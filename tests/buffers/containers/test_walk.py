@@ -207,3 +207,22 @@ def test_a_registered_type_and_its_subclasses_are_read_at_each_comparison(failur
         Snapshot(vectors)
     with pytest.raises(TypeError, match="takes a class and a function"):
         register_type(Vec(), vars)
+
+
+def test_a_slot_that_a_subclass_adds_is_compared():
+    @dataclasses.dataclass
+    class Flow:
+        u: float
+
+    class HeatedFlow(Flow):
+        __slots__ = ("never_set", "temperature")
+
+    class Fields(dict):
+        __slots__ = ("halo",)
+
+    state = [HeatedFlow(1.0), Fields()]
+    state[0].temperature = state[1].halo = np.zeros(2)
+    snap = Snapshot(state)
+    snap.assert_unchanged()
+    state[1].halo[0] = 1
+    assert list(snap.diff()) == ["[0].temperature", "[1].halo"]

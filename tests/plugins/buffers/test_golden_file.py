@@ -114,7 +114,7 @@ def test_rank_counts_share_a_file_under_the_markers_of_other_plugins(make_projec
         stem = golden_stem(project.folder / "test_it.py", f"test_old[nprocs={count}]", "u", None)
         stem.parent.mkdir(parents=True, exist_ok=True)
         np.save(f"{stem}.npy", [count])
-    cases = project.run("--hpc-update-snapshots").cases
+    cases = project.run("--hpc-update-snapshots", "-o", "hpc_parallel_marker=true").cases
     disputed = {name for name, case in cases.items() if "gave it different arrays" in case.text}
     assert sorted(name.partition("[")[0] for name in disputed) == ["test_bare", "test_new"]
     assert len(list(project.folder.glob("hpc_snapshots/*/*"))) == 2
