@@ -16,7 +16,7 @@ All ranks are numbered as in `COMM_WORLD`, and all times are nanoseconds since t
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pytest_hpcinvariants.races.runtime.origins import Origin
 
@@ -26,7 +26,8 @@ ANY = -1
 SendMode = Literal["standard", "synchronous", "buffered"]
 Which = Literal["all", "any", "some"]
 #: An exception is in the marker's `allow`, or is meant for pytest (a skip), or is any other.
-ErrorKind = Literal["timeout", "for pytest", "failure"]
+#: One that the code raises on purpose is a timeout if it comes straight from a wait.
+ErrorKind = Literal["timeout", "perhaps a timeout", "for pytest", "failure"]
 
 
 @dataclasses.dataclass
@@ -68,6 +69,8 @@ class CollectiveStep(Step):
     comm: str
     size: int
     name: str
+    #: Whether the rank goes on meanwhile, and is to be told when to start the real call.
+    starts_later: bool = False
 
 
 @dataclasses.dataclass
@@ -90,6 +93,11 @@ class WaitStep(Step):
 
     requests: list[int]
     which: Which
+
+
+@dataclasses.dataclass
+class GateStep(WaitStep):
+    """Waits at a collective, which the rank then makes on real MPI."""
 
 
 @dataclasses.dataclass
@@ -164,6 +172,8 @@ class EndStep(Step):
 
     #: Whether the run drew from a global random generator. Only looked at after an error.
     drew_random: bool = False
+    #: Where a loop slept while a thread that the run had started was alive.
+    slept_beside_thread: Origin | None = None
 
 
 @dataclasses.dataclass
@@ -205,6 +215,13 @@ class Answer:
 
 
 @dataclasses.dataclass
+class ProceedOrder:
+    """Make the real call for this collective now, as its other members do. It is no answer."""
+
+    request: int
+
+
+@dataclasses.dataclass
 class StopOrder:
     """Unwind the test: this schedule is over."""
 
@@ -223,10 +240,10 @@ class ResultOrder:
     raises_own: bool = False
 
 
-Order = BeginOrder | Answer | StopOrder | ResultOrder
+Order = BeginOrder | Answer | ProceedOrder | StopOrder | ResultOrder
 
-_STEPS = [*Step.__subclasses__(), *LoopStep.__subclasses__()]
-_CLASSES = {cls.__name__: cls for cls in [*_STEPS, BeginOrder, Answer, StopOrder, ResultOrder]}
+_STEPS = [*Step.__subclasses__(), *LoopStep.__subclasses__(), GateStep]
+_CLASSES = {cls.__name__: cls for cls in [*_STEPS, *get_args(Order)]}
 
 
 def encode(message: Step | Order) -> list[Any]:

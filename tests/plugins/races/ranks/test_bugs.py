@@ -18,6 +18,10 @@ BUGS = {
     "lease_in_nanoseconds": ("deadline-race", "the clock jumps 60.0 s"),
     "lease_on_a_hidden_clock": ("deadline-race", "is late"),
     "wrong_addressee": ("deadline-race", "no honest timeout"),
+    "out_of_time": ("deadlock", "a deadline expires"),
+    "out_of_time_by_datetime": ("deadline-race", "is late"),
+    "persistent_wildcards": ("deadline-race", "took rank 1's message; rank 2's was also possible"),
+    "counted_termination": ("deadline-race", "enters Iallreduce"),
 }
 
 
@@ -47,7 +51,7 @@ def test_every_repair_is_exhausted(session):
 def test_the_failing_schedule_is_a_simplest_one(session):
     for name in BUGS:
         departures = token_of(session[f"test_it[bug-{name}]"]).count(".")
-        assert departures == (2 if name == "stale_reply" else 1), name
+        assert departures == (2 if name in ("stale_reply", "out_of_time_by_datetime") else 1), name
 
 
 def test_a_report_has_a_column_for_each_rank_and_none_of_our_frames(session):

@@ -16,7 +16,8 @@ def faults(project_of):
 
 
 def figures(session, name):
-    return re.search(rf"_ {name} _.*?\n(\d+ schedule[^\n]*)", session.output, re.DOTALL)[1]
+    pattern = rf"_ {re.escape(name)} _.*?\n(\d+ schedule[^\n]*)"
+    return re.search(pattern, session.output, re.DOTALL)[1]
 
 
 def test_mpi4pys_calls_give_what_they_give_on_real_mpi(project_of):
@@ -31,7 +32,15 @@ def test_correct_tests_pass(features):
 
 
 @pytest.mark.parametrize(
-    "name", ["test_honest_timeouts", "test_allow", "test_a_safety_net_may_expire"]
+    "name",
+    [
+        "test_honest_timeouts",
+        "test_allow",
+        "test_a_safety_net_may_expire",
+        "test_counted_retries[class]",
+        "test_counted_retries[text]",
+        "test_a_timeout_leaves_half_a_collective",
+    ],
 )
 def test_honest_timeouts_are_counted(features, name):
     assert re.search(r" [1-9]\d* honest timeouts?: exhausted", figures(features, name))
@@ -64,7 +73,9 @@ def test_a_failure_that_needs_the_tests_own_waits_is_a_warning(features):
         ("test_polls_for_ever", ["[deadlock]", "keeps polling for a message from rank 0"]),
         ("test_state_outlives_a_run", ["[nondeterministic]", "two runs parted on rank 0"]),
         ("test_collectives_alone", ["[nothing-checked]"]),
-        ("test_persistent", ["[uncontrolled]", "Send_init(np.zeros(1), dest=0)"]),
+        ("test_one_sided", ["[uncontrolled]", "MPI.Win.Allocate(8, comm=comm)"]),
+        ("test_waits_for_a_thread", ["[uncontrolled]", "may be waiting for a thread"]),
+        ("test_no_word_of_time", ["[deadline-race] RuntimeError: broken"]),
         ("test_thread", ["[uncontrolled]", "from a second thread"]),
         ("test_one_end_is_not_seen", ["[uncontrolled]", "compiled code", "comm.recv(source=1)"]),
         ("test_sanitized", ["cannot be both raced and sanitized"]),

@@ -21,7 +21,7 @@ def test_only_the_race_fails(session):
     ("name", "reason"),
     [
         ("test_collectives_alone", "nothing to vary"),
-        ("test_nonblocking_collective", "cannot be controlled: rank 0 makes the nonblocking"),
+        ("test_one_sided", "cannot be controlled: rank 0 makes the one-sided"),
         ("test_one_end_is_not_seen", "cannot be controlled: a message has only one end"),
         ("test_a_collective_is_not_seen", "cannot be controlled: a rank waited outside"),
         ("test_runs_only_once", "cannot be repeated"),

@@ -175,8 +175,9 @@ class RankExplorer:
 
     def _run_pass(self, search: RankSearch) -> Runs[_Tried | None]:
         """Gives the first schedule that fails."""
-        started = time.monotonic()
-        while (steering := search.next()) is not None:
+        started, budget = time.monotonic(), self._budget
+        is_spent_though_busy = budget.timer()
+        for runs, steering in enumerate(iter(search.next, None), 1):
             tried = yield from self._run(steering)
             self._count(tried)
             if tried.judgement.cause is not None:
@@ -184,7 +185,9 @@ class RankExplorer:
             search.learn(steering)
             for site in tried.schedule.endless_loops:
                 search.give_up_on(site)
-            if not self.settings.schedules and time.monotonic() - started > self._budget.seconds:
+            is_enough = runs >= budget.fewest_schedules or is_spent_though_busy()
+            is_late = time.monotonic() - started > budget.seconds
+            if is_late and is_enough and not self.settings.schedules:
                 break
         return None
 

@@ -13,7 +13,10 @@ import linecache
 from collections.abc import Container
 
 from pytest_hpcinvariants.findings import Finding
-from pytest_hpcinvariants.races.backends.ranks.controller.schedule import RankSchedule
+from pytest_hpcinvariants.races.backends.ranks.controller.schedule import (
+    OUTSIDE_ADVICE,
+    RankSchedule,
+)
 from pytest_hpcinvariants.races.backends.ranks.controller.story import Deed, RankError, Standstill
 from pytest_hpcinvariants.wording import plural
 
@@ -39,6 +42,19 @@ class RankJudgement:
 
 def judge(schedule: RankSchedule, ignored: Container[str]) -> RankJudgement:
     """Judge a schedule that is over. A deadlock or a stray that is `ignored` ends no search."""
+    judgement, story = _judge(schedule, ignored), schedule.story
+    cause = judgement.cause
+    ran_out = (
+        cause.kind == "timeout" if isinstance(cause, RankError) else judgement.rule == "deadlock"
+    )
+    if ran_out and story.beside_threads and not schedule.steering.departures:
+        loops = sorted(story.beside_threads)
+        reason = f"rank {loops[0].rank} may be waiting for a thread, and the test has not got on"
+        return RankJudgement(Standstill("uncontrolled", reason, loops, OUTSIDE_ADVICE))
+    return judgement
+
+
+def _judge(schedule: RankSchedule, ignored: Container[str]) -> RankJudgement:
     story = schedule.story
     if story.standstill is not None and story.standstill.rule == "uncontrolled":
         return RankJudgement(story.standstill)

@@ -24,6 +24,7 @@ _LONGEST_TURN = 10**14
 _TURNS_WITH_CLOCK = 1_000
 _TURNS_WITHOUT_CLOCK = 10_000
 _GROWTH = 1.05
+_TURNS_OF_SPINNING = 100
 #: A loop that does nothing but sleep stands for computation, for this many turns.
 _SLEEPS_AS_WORK = 1_000
 
@@ -122,6 +123,10 @@ class PollingLoop:
         """The polls that could now be answered in another way than last time."""
         return [poll for poll in self.refused.values() if poll.question.ready()]
 
+    def late_polls(self) -> list[Poll]:
+        """Those whose message has come, and is being kept from the loop."""
+        return [poll for poll in self.refused.values() if poll.is_held and poll.choice.has_departed]
+
     def add_choice(self, choice: Choice) -> None:
         """A choice that was made on the way round."""
         self._choices.append(choice)
@@ -142,6 +147,11 @@ class PollingLoop:
     def tells_more(self, poll: Poll) -> bool:
         """Whether other answers to it could show what those to its first turn do not."""
         return not poll.is_repeated or self._has_counted or poll.choice.taken not in (NO, LATE)
+
+    @property
+    def has_spun(self) -> bool:
+        """Whether it has taken so many turns that more are unlikely to show anything new."""
+        return max(self.turns.values(), default=0) > _TURNS_OF_SPINNING
 
     @property
     def is_guard(self) -> bool:

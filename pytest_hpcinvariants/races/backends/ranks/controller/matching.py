@@ -11,10 +11,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from pytest_hpcinvariants.races.backends.ranks.controller.choices import NO, YES, Choice, Past
-from pytest_hpcinvariants.races.backends.ranks.protocol import ANY, IprobeStep, ReceiveStep
+from pytest_hpcinvariants.races.backends.ranks.protocol import (
+    ANY,
+    CollectiveStep,
+    IprobeStep,
+    ReceiveStep,
+)
 from pytest_hpcinvariants.races.runtime.origins import Origin
 
 
@@ -190,22 +196,32 @@ class Inbox:
                 left[receive.message.source].remove(receive.message)
 
 
+class _Arrival(NamedTuple):
+    request: PostedRequest
+    past: Past
+    when_open: Callable[[], None]
+
+
 class Gates:
     """Collectives, which here always synchronize: none is complete before all members came."""
 
     def __init__(self) -> None:
         self._entered: collections.Counter[tuple[str, int]] = collections.Counter()
-        self._open: dict[tuple[str, int, str], list[tuple[PostedRequest, Past]]] = {}
+        self._open: dict[tuple[str, int, str], list[_Arrival]] = {}
 
-    def enter(self, rank: int, comm: str, size: int, name: str, past: Past) -> PostedRequest:
+    def enter(
+        self, rank: int, step: CollectiveStep, past: Past, when_open: Callable[[], None]
+    ) -> PostedRequest:
         """Ranks meet only if they come to the same call, at the same point in their order."""
-        self._entered[comm, rank] += 1
-        request, gate = PostedRequest(name), (comm, self._entered[comm, rank], name)
+        self._entered[step.comm, rank] += 1
+        request = PostedRequest(step.name)
+        gate = (step.comm, self._entered[step.comm, rank], step.name)
         arrivals = self._open.setdefault(gate, [])
-        arrivals.append((request, past))
-        if len(arrivals) == size:
-            for _, other in arrivals:
-                past = past.join(other)
-            for each, _ in self._open.pop(gate):
-                each.done = past
+        arrivals.append(_Arrival(request, past, when_open))
+        if len(arrivals) == step.size:
+            for each in arrivals:
+                past = past.join(each.past)
+            for each in self._open.pop(gate):
+                each.request.done = past
+                each.when_open()
         return request

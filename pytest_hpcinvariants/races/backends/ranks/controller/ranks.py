@@ -108,6 +108,8 @@ class FollowedRank:
         #: Whether the clock jumps at its latest answer, and the time before that.
         self.jump: Choice | None = None
         self.jump_from = 0
+        #: The file and name of the function whose timed loop has last polled in vain.
+        self._waiting_function: tuple[str, str] | None = None
         self._requests: dict[int, PostedRequest] = {}
         self._steps_taken = self._choices_made = self._injections_told = 0
 
@@ -144,6 +146,8 @@ class FollowedRank:
             request.notice()
         if any(source is not None for _, source, _, _ in completed):
             self.waited_for = None
+        if not all(isinstance(each, PostedReceive) and not each.message for each in requests):
+            self._waiting_function = None  # Only a receive that was cancelled leaves it waiting.
         if is_news:
             if stop.poll is not None:
                 self.loop.succeed(stop.poll)
@@ -162,6 +166,9 @@ class FollowedRank:
         stop.completed = completed
         if self.jump is None or not self.jump.forced:
             self.send_answer(stop)
+        elif isinstance(stop.step, protocol.GateStep):
+            # The jump waits until all are parked, and the others are now in the real collective.
+            self._shared.tell(self.number, protocol.ProceedOrder(stop.step.requests[0]))
 
     def send_answer(self, stop: Stop) -> None:
         """Let it go on."""
@@ -219,10 +226,7 @@ class FollowedRank:
             case protocol.ReceiveStep():
                 self._requests[step.request] = self._receive(step)
             case protocol.CollectiveStep():
-                self.log(f"enters {step.name}")
-                self._requests[step.request] = self._shared.gates.enter(
-                    self.number, step.comm, step.size, step.name, self.past
-                )
+                self._requests[step.request] = self._enter(step)
             case protocol.NullStep():
                 self._requests[step.request] = PostedRequest("PROC_NULL", self.past, is_seen=True)
             case protocol.CancelStep():
@@ -258,6 +262,14 @@ class FollowedRank:
         inbox.match_named_sources()
         return receive
 
+    def _enter(self, step: protocol.CollectiveStep) -> PostedRequest:
+        def when_open() -> None:
+            if step.starts_later:
+                self._shared.tell(self.number, protocol.ProceedOrder(step.request))
+
+        self.log(f"enters {step.name}")
+        return self._shared.gates.enter(self.number, step, self.past, when_open)
+
     def _cancel(self, step: protocol.CancelStep) -> None:
         receive = self._requests[step.request]
         assert isinstance(receive, PostedReceive)
@@ -271,7 +283,11 @@ class FollowedRank:
         story = self._shared.story
         self.log(f"raises {step.name}")
         follows_guard = self.loop.is_guard or bool(self.jump and self.jump.price == "own deadline")
-        error = RankError(story.deeds[-1], step.text, step.kind, self.waited_for, follows_guard)
+        kind = step.kind
+        if kind == "perhaps a timeout":
+            is_from_wait = (step.origin.file, step.origin.function) == self._waiting_function
+            kind = "timeout" if is_from_wait else "failure"
+        error = RankError(story.deeds[-1], step.text, kind, self.waited_for, follows_guard)
         story.errors.append(error)
 
     def _park_in_wait(self, step: protocol.WaitStep) -> None:
@@ -286,6 +302,7 @@ class FollowedRank:
         self.stop = Stop(step, not_before=self.past.time + loop.duration(step), is_idle=is_idle)
         is_repeated = loop.turns[step.site] > 1
         if isinstance(step, protocol.SleepStep):
+            self._note_waiting(step.origin)
             self.log(None if is_repeated else f"sleeps {format_duration(step.duration / 1e9)}")
             return
         poll = loop.refused.get(step.site)
@@ -315,6 +332,7 @@ class FollowedRank:
         clock, jump = self._shared.clock, self.jump
         self.past = self.past.join(Past(clock.causes, 0, step.time))
         self.loop.read_clock(step)
+        self._note_waiting(step.origin)
         if step.deadline is None or not self.loop.may_be_raced:
             return
         set_at, when = step.deadline
@@ -330,6 +348,10 @@ class FollowedRank:
         number = self._choices_made * self._shared.size + self.number
         key = (self.number, self.checksum, kind, site)
         return self._shared.steering.new(key, number, self.checksum)
+
+    def _note_waiting(self, origin: Origin) -> None:
+        if self.loop.refused:
+            self._waiting_function = origin.file, origin.function
 
     def _make_progress(self, step: protocol.Step) -> None:
         """Lines are left out, so that a token outlives an edit which only moves them."""

@@ -28,6 +28,7 @@ from pytest_hpcinvariants.races.backends.ranks.controller.story import (
     mark_match,
 )
 from pytest_hpcinvariants.races.backends.ranks.controller.timekeeping import Timekeeper
+from pytest_hpcinvariants.races.runtime.origins import Origin
 from pytest_hpcinvariants.races.runtime.timeline import MARK
 
 MOST_STEPS = 100_000
@@ -39,7 +40,7 @@ _UNCONTROLLED_ADVICE = (
     "The search cannot control that, so it could miss a race or invent one. Leave out the\n"
     "deadline_race marker, or test the part that races by itself."
 )
-_OUTSIDE_ADVICE = (
+OUTSIDE_ADVICE = (
     "Sleeps take no real time in a search, so a loop cannot wait for a file, a thread or a process."
 )
 
@@ -84,6 +85,9 @@ class RankSchedule:
             if isinstance(step, protocol.EndStep):
                 self.unfinished.discard(number)
                 self.story.drew_random |= step.drew_random
+                if step.slept_beside_thread is not None:
+                    where = Origin(*step.slept_beside_thread)
+                    self.story.beside_threads.append(Deed(0, number, where, "sleeps"))
             if isinstance(step, protocol.RefusalStep):
                 self._refuse(Deed(rank.past.order, number, step.origin, step.what))
             elif self.story.standstill is None:
@@ -275,7 +279,7 @@ class RankSchedule:
         for deed, (rank, stop) in zip(deeds, stops, strict=True):
             if stop.question is None and not rank.loop.refused and not self.story.errors:
                 reason = f"rank {rank.number} waits for something outside MPI"
-                return Standstill("uncontrolled", reason, [deed], _OUTSIDE_ADVICE)
+                return Standstill("uncontrolled", reason, [deed], OUTSIDE_ADVICE)
         return Standstill("deadlock", "no rank can go on", deeds)
 
     def _halt(self, standstill: Standstill) -> None:

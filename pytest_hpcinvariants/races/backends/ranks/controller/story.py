@@ -78,6 +78,8 @@ class Story:
         #: Whether a poll said "not yet" or a message was held, beyond what the plain schedule does.
         self.had_delay = False
         self.drew_random = False
+        #: The loops that may have been waiting for a thread, which keeps to real time.
+        self.beside_threads: list[Deed] = []
 
     def draw(self, until: float = math.inf) -> str:
         """The timeline up to a logical time, with a column for each rank. Empty if it is."""

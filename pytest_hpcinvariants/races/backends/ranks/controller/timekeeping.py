@@ -62,8 +62,12 @@ class Timekeeper:
 
     def pass_time(self, held: Mapping[Choice, FollowedRank]) -> bool:
         """Go on to whatever comes next by itself. During a hold, all that time is injected."""
-        is_injected = bool(held) and all(choice.price != "own deadline" for choice in held)
-        sleeper, deadline = self._next_sleeper(bool(held)), self._next_deadline(is_injected)
+        # A loop that counts its turns is also kept waiting while it sleeps between its polls.
+        late = [poll.choice for rank in self._ranks for poll in rank.loop.late_polls()]
+        delays = [*held, *late]
+        is_injected = bool(delays) and all(choice.price != "own deadline" for choice in delays)
+        deadline = self._next_deadline(is_injected)
+        sleeper = self._next_sleeper(bool(held), may_skip=deadline is None)
         is_deadline = deadline is not None and (sleeper is None or deadline[0] < sleeper[0])
         event = deadline if is_deadline else sleeper
         if event is None:
@@ -75,7 +79,8 @@ class Timekeeper:
         if held and is_deadline and not is_due and not self._outlast(held, rank):
             return False
         self._story.had_delay |= bool(held)
-        if not held and not is_due and (is_deadline or rank.loop.is_counting) and rank.loop.refused:
+        has_waited = not is_due and (is_deadline or rank.loop.is_counting) and rank.loop.refused
+        if has_waited and not held and not rank.loop.late_polls():
             polls = rank.loop.refused.values()
             requests = [request for poll in polls for request in poll.question.requests]
             rank.waited_for = LongWait(requests, any(map(_is_computing, self._ranks)))
@@ -109,10 +114,18 @@ class Timekeeper:
             self.stir(rank)
         return bool(doubtful)
 
-    def _next_sleeper(self, is_holding: bool) -> tuple[int, int] | None:
-        """A polling loop that counts its turns stands still in a hold, so as not to run out."""
+    def _next_sleeper(self, is_holding: bool, may_skip: bool) -> tuple[int, int] | None:
+        """A polling loop that counts its turns stands still in a hold, so as not to run out.
+
+        One that has spun for long also waits for those who compute, if nobody can time out.
+        """
+        may_skip &= not any(rank.loop.refused and rank.loop.timed_at for rank in self._ranks)
         sleepers = [
-            (is_holding and polls_and_counts, rank.stop.not_before, rank.number)
+            (
+                polls_and_counts and (is_holding or (may_skip and rank.loop.has_spun)),
+                rank.stop.not_before,
+                rank.number,
+            )
             for rank in self._ranks
             if rank.stop and not rank.stop.is_idle and rank.stop.not_before > self._clock.now
             for polls_and_counts in [rank.loop.is_counting and bool(rank.loop.refused)]

@@ -26,7 +26,7 @@ class Census:
         self._started = time.monotonic()
         self._refusal = refusal
         self._balance = 0
-        self._has_cancelled = False
+        self._can_count = True
 
     def watch(self) -> calls.Subscription:
         """Listen, and change nothing."""
@@ -36,7 +36,7 @@ class Census:
         """What the controller needs to know."""
         is_running = MPI.Is_initialized() and not MPI.Is_finalized()
         reason = self._refusal or (None if is_running else "starts or ends MPI itself")
-        balance = None if self._has_cancelled else self._balance
+        balance = self._balance if self._can_count else None
         return CensusStep(Origin(), has_passed, reason, balance, time.monotonic() - self._started)
 
     def _see(self, call: calls.Call) -> Any:
@@ -49,5 +49,5 @@ class Census:
             self._balance -= int(call.source != MPI.PROC_NULL)
         if isinstance(call, calls.ProbeCall) and call.method.family == "Mprobe":
             self._balance -= int(bool(result) and call.source != MPI.PROC_NULL)
-        self._has_cancelled |= call.method.family == "Cancel"
+        self._can_count &= call.method.family not in ("Cancel", "Start", "Startall")
         return result

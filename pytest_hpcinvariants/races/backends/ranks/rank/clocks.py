@@ -1,4 +1,4 @@
-"""`time.sleep`, the clocks of the `time` module and `MPI.Wtime`, on the virtual clock.
+"""`time.sleep`, the clocks of `time`, `datetime.now` and `MPI.Wtime`, on the virtual clock.
 
 Only the user's code on the test's thread gets virtual time. The standard library, pytest and other
 threads keep the real one, since their waits are real too.
@@ -7,18 +7,22 @@ threads keep the real one, since their waits are real too.
 from __future__ import annotations
 
 import ast
+import contextlib
+import datetime
 import functools
 import inspect
 import re
 import sys
 import textwrap
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 from mpi4py import MPI
 
+from pytest_hpcinvariants import interpose
 from pytest_hpcinvariants.races.backends.ranks.protocol import SleepStep
 from pytest_hpcinvariants.races.backends.ranks.rank.link import StepLink
 from pytest_hpcinvariants.races.backends.ranks.rank.readings import Slope, reading
@@ -31,16 +35,32 @@ _TICK = 1_000
 #: After this many readings with no other step, the rank spins on the clock.
 _SPINNING = 200
 _SLEEPS_WHILE_UNWINDING = 1_000
+#: The class itself, although a test may put a subclass in its place.
+_DATETIME = type(datetime.datetime.min)
 _READS_CLOCK = re.compile(r"(time|monotonic|perf_counter|clock|now)(_ns)?\(\)")
 
 
 class RankClocks:
     """The replacements are bound methods, which like built-ins do not bind again in a class."""
 
-    __slots__ = ("_late_sleeps", "_link", "_real_sleep")
+    __slots__ = (
+        "_late_sleeps",
+        "_link",
+        "_real_sleep",
+        "_sites",
+        "_threads",
+        "slept_beside_thread",
+    )
 
     def __init__(self, link: StepLink) -> None:
         self._link, self._real_sleep, self._late_sleeps = link, time.sleep, 0
+        self.begin()
+
+    def begin(self) -> None:
+        """Call it before each schedule."""
+        #: Where a loop has slept while a thread that this schedule started was alive.
+        self.slept_beside_thread: Origin | None = None
+        self._threads, self._sites = set(threading.enumerate()), set[int]()
 
     def swaps(self) -> list[Swap]:
         """For `Patches.swap_everywhere`."""
@@ -50,6 +70,22 @@ class RankClocks:
             functions.append((getattr(time, f"{name}_ns"), name == "time", 1))
         clocks = [Swap(each[0], _RankClock(self, *each).read) for each in functions]
         return [Swap(time.sleep, self.sleep), *clocks]
+
+    @contextlib.contextmanager
+    def datetime_replaced(self) -> Iterator[None]:
+        """`datetime.now` reads the system's clock in C, past `time.time`."""
+
+        def now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> Any:
+            caller = sys._getframe(1)
+            if not self.controls(caller):
+                return real.__get__(None, cls)(tz)
+            return cls.fromtimestamp(float(self.read(caller, True, 10**9)), tz)
+
+        real: Any = interpose.replace_attribute(_DATETIME, "now", classmethod(now))
+        try:
+            yield
+        finally:
+            interpose.replace_attribute(_DATETIME, "now", real)
 
     def controls(self, caller: FrameType) -> bool:
         """Whether this caller gets virtual time."""
@@ -91,7 +127,11 @@ class RankClocks:
         link = self._link
         if not link.is_stopped:
             self._late_sleeps = 0
-            link.ask(SleepStep(link.places.origin(), *link.places.visit("sleep"), duration))
+            step = SleepStep(link.places.origin(), *link.places.visit("sleep"), duration)
+            if step.site in self._sites and not self._threads.issuperset(threading.enumerate()):
+                self.slept_beside_thread = step.origin
+            self._sites.add(step.site)
+            link.ask(step)
             return
         # A `finally` or a fixture may sleep on the way out, but not for ever.
         link.time, link.readings = link.time + max(duration, 10**6), 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -14,6 +15,7 @@ from pytest_hpcinvariants.races.runtime.scheduler import ScheduleOver
 
 #: A rank that has waited this many seconds says so.
 _IDLE_SECONDS = 0.25
+_DRIVE_SECONDS = 0.0005
 _DEADLINES_IN_A_STEP = 8
 
 
@@ -37,6 +39,10 @@ class StepLink:
         self.readings = 0
         #: Called now and then during a long wait.
         self.while_idle: Callable[[], None] = lambda: None
+        #: By request: the real collectives that wait for a `ProceedOrder`.
+        self.deferred: dict[int, Callable[[], None]] = {}
+        #: Drives the real collectives that have been started, and says whether any is left.
+        self.drive: Callable[[], bool] = lambda: False
         self._send_data, self._receive_data, self._injected = send, receive, injected
         self._thread = threading.get_ident()
         self._sending = threading.Lock()
@@ -53,6 +59,7 @@ class StepLink:
         self.order, self.is_on, self.is_stopped = order, True, False
         self.time = self.jumped = 0
         self._injected.clear()
+        self.deferred.clear()
         self.places.forget()
 
     def note_clock(self, origin: Origin, deadline: tuple[int, int] | None) -> None:
@@ -86,9 +93,14 @@ class StepLink:
     def refuse(self, what: str, origin: Origin | None = None) -> NoReturn:
         """End the schedule, from any thread, as the user's code does what is not controlled."""
         if not self.is_stopped:
-            self._send(protocol.RefusalStep(origin or self.places.origin(), what))
+            self.send_refusal(what, origin or self.places.origin())
         self.is_stopped = True
         raise ScheduleOver
+
+    def send_refusal(self, what: str, origin: Origin) -> None:
+        """Have the controller end the schedule, if this rank is still in it."""
+        if self.is_on:
+            self._send(protocol.RefusalStep(origin, what))
 
     def next_order(self) -> protocol.BeginOrder | protocol.ResultOrder:
         """Wait to be told what follows a schedule. Anything else is left over from that."""
@@ -102,8 +114,18 @@ class StepLink:
             self._send_data([protocol.encode(step) for step in steps])
 
     def _receive(self) -> protocol.Order:
-        while (data := self._receive_data(_IDLE_SECONDS)) is None:
-            if self.is_on:
-                self.while_idle()
-            self._send(protocol.IdleStep(Origin()))
-        return protocol.decode_order(data)
+        while isinstance(order := protocol.decode_order(self._listen()), protocol.ProceedOrder):
+            self.deferred.pop(order.request)()
+        return order
+
+    def _listen(self) -> Any:
+        since = time.monotonic()
+        while (
+            data := self._receive_data(_DRIVE_SECONDS if self.drive() else _IDLE_SECONDS)
+        ) is None:
+            if time.monotonic() - since >= _IDLE_SECONDS:
+                since = time.monotonic()
+                if self.is_on:
+                    self.while_idle()
+                self._send(protocol.IdleStep(Origin()))
+        return data

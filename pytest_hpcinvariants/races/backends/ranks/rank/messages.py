@@ -17,15 +17,17 @@ from pytest_hpcinvariants.races.backends.ranks.rank.communicators import CommNam
 from pytest_hpcinvariants.races.backends.ranks.rank.link import StepLink
 from pytest_hpcinvariants.races.backends.ranks.rank.payloads import Destination, Packer
 from pytest_hpcinvariants.races.backends.ranks.rank.refusals import name_or_refuse
-from pytest_hpcinvariants.races.backends.ranks.rank.requests import BegunOperation, RequestTable
+from pytest_hpcinvariants.races.backends.ranks.rank.requests import (
+    BegunOperation,
+    Posting,
+    RequestTable,
+)
 from pytest_hpcinvariants.races.runtime.origins import Origin
 from pytest_hpcinvariants.units import format_size
 
 LARGEST_MESSAGE = 64 * 2**20
 
 _MODES: dict[str, protocol.SendMode] = {"Ssend": "synchronous", "Bsend": "buffered"}
-
-_Posted = tuple[protocol.Step, BegunOperation]
 
 
 class MessageCalls:
@@ -63,6 +65,8 @@ class MessageCalls:
         if not self._is_valid(call.comm, call.dest, call.tag, is_receive=False):
             return call.proceed()
         mode = _MODES.get(call.method.family, "standard")
+        if call.method.form == "persistent":
+            return self._requests.remember(call, lambda buf: self._send(call, buf, call.tag, mode))
         step, operation = self._send(call, call.buf, call.tag, mode)
         is_buffered = mode == "buffered" or (mode == "standard" and self._link.order.buffers_sends)
         if call.method.form == "nonblocking":
@@ -70,9 +74,11 @@ class MessageCalls:
         return self._link.post(step) if is_buffered else self._requests.wait([step], operation)
 
     def on_receive(self, call: calls.ReceiveCall) -> Any:
-        """`Recv` and `Irecv`."""
+        """`Recv`, `Irecv` and `Recv_init`."""
         if not self._is_valid(call.comm, call.source, call.tag, is_receive=True):
             return call.proceed()
+        if call.method.form == "persistent":
+            return self._requests.remember(call, lambda buf: self._receive(call, buf, call.tag))
         step, operation = self._receive(call, call.buf, call.tag)
         if call.method.form == "nonblocking":
             return self._post(step, operation)
@@ -147,7 +153,7 @@ class MessageCalls:
         buf: Any,
         tag: int,
         mode: protocol.SendMode,
-    ) -> _Posted:
+    ) -> Posting:
         origin = self._link.places.origin()
         if call.dest == MPI.PROC_NULL:
             return self._to_nobody(origin)
@@ -162,7 +168,7 @@ class MessageCalls:
 
     def _receive(
         self, call: calls.ReceiveCall | calls.SendReceiveCall, buf: Any, tag: int
-    ) -> _Posted:
+    ) -> Posting:
         origin, method = self._link.places.origin(), call.method
         if call.source == MPI.PROC_NULL:
             return self._to_nobody(origin)
@@ -172,7 +178,7 @@ class MessageCalls:
         operation.destination = Destination(self._packer, buf, method.is_pickled, has_limit)
         return protocol.ReceiveStep(origin, operation.number, *wanted, True), operation
 
-    def _to_nobody(self, origin: Origin) -> _Posted:
+    def _to_nobody(self, origin: Origin) -> Posting:
         operation = self._requests.begin("other")
         operation.source = MPI.PROC_NULL
         return protocol.NullStep(origin, operation.number), operation

@@ -25,6 +25,7 @@ from pytest_hpcinvariants.races.backends.ranks.rank.places import Places
 from pytest_hpcinvariants.races.backends.ranks.rank.refusals import FROM_A_THREAD, WATCHED, refusal
 from pytest_hpcinvariants.races.backends.ranks.rank.requests import RequestTable
 from pytest_hpcinvariants.races.judging.causes import HonestTimeouts, leaves
+from pytest_hpcinvariants.races.judging.raising import could_mean_timeout, is_deliberate
 from pytest_hpcinvariants.races.runtime.deadlines import InjectedDeadline
 from pytest_hpcinvariants.races.runtime.origins import Origin, Sources
 from pytest_hpcinvariants.races.runtime.patching import Patches
@@ -77,8 +78,10 @@ class Participant:
                 random.uses_given_states = order.keeps_random_state
                 random.reset()
                 self._run_schedule(order)
-                link.post(protocol.EndStep(Origin(), bool(self.errors) and random.was_drawn_from()))
+                drew = bool(self.errors) and random.was_drawn_from()
+                link.post(protocol.EndStep(Origin(), drew, self._clocks.slept_beside_thread))
                 order = link.next_order()
+                self._tidy_up()
         random.restore()
         return order
 
@@ -87,8 +90,9 @@ class Participant:
         link, names, packer = self._link, self.names, Packer()
         requests = self._requests = RequestTable(link)
         messages = self._messages = MessageCalls(link, names, packer, requests)
-        collectives = CollectiveCalls(link, names, requests)
-        link.while_idle = messages.refuse_real_messages
+        collectives = self._collectives = CollectiveCalls(link, names, requests)
+        self._clocks = RankClocks(link)
+        link.while_idle, link.drive = messages.refuse_real_messages, collectives.drive
         self._handlers: dict[type[calls.Call], Callable[[Any], Any]] = {
             calls.SendCall: messages.on_send,
             calls.ReceiveCall: messages.on_receive,
@@ -96,6 +100,7 @@ class Participant:
             calls.ProbeCall: messages.on_probe,
             calls.MatchedReceiveCall: messages.on_matched_receive,
             calls.CompletionCall: requests.on_completion,
+            calls.StartCall: requests.on_start,
             calls.RequestCall: requests.on_request,
             calls.CollectiveCall: collectives.on_collective,
             calls.NewCommCall: collectives.on_new_comm,
@@ -105,10 +110,13 @@ class Participant:
         gc.unfreeze()  # or the search for names that are bound to the clocks would find none
         with Patches() as patches:
             patches.callback(packer.close)
+            patches.callback(requests.close)
             patches.callback(setattr, names, "made", None)
-            handlers = dict.fromkeys(WATCHED, self._take_over)
+            handlers: dict[Any, Callable[[Any], Any]] = dict.fromkeys(WATCHED, self._take_over)
+            handlers[calls.method(MPI.Comm, "Free")] = collectives.on_free
             patches.enter_context(calls.listen(handlers, calls.Layer.REPLACE))
-            patches.swap_everywhere(RankClocks(link).swaps())
+            patches.swap_everywhere(self._clocks.swaps())
+            patches.enter_context(self._clocks.datetime_replaced())
             yield
 
     def _take_over(self, call: calls.Call) -> Any:
@@ -122,6 +130,7 @@ class Participant:
     def _run_schedule(self, order: protocol.BeginOrder) -> None:
         self.errors, self.stopped_at = [], None
         self._link.begin(order)
+        self._clocks.begin()
         # A collection would run finalizers, which may call MPI, at no fixed point.
         collects = gc.isenabled()
         gc.disable()
@@ -136,6 +145,9 @@ class Participant:
                 gc.enable()
             self._requests.reset()
             self._messages.reset()
+
+    def _tidy_up(self) -> None:
+        self._collectives.reset()
         # What the first schedule made may be cached out of sight, so that is left alone.
         if len(self.names.made or ()) > _MANY_COMMUNICATORS:
             gc.collect()
@@ -154,9 +166,15 @@ class Participant:
     def _error_step(self, error: BaseException) -> protocol.ErrorStep:
         failures = [each for each in leaves(error) if each not in self._timeouts]
         kind: protocol.ErrorKind = "failure" if failures else "timeout"
+        if failures and all(map(self._may_be_timeout, failures)):
+            kind = "perhaps a timeout"
         if isinstance(error, KeyboardInterrupt) or self.ends_search(error):
             kind = "for pytest"
         shown = failures[0] if failures else error
         origin = self._sources.of_error(shown) or Origin()
         text = "".join(traceback.format_exception_only(shown)).rstrip()
         return protocol.ErrorStep(origin, type(shown).__name__, text, kind)
+
+    def _may_be_timeout(self, error: BaseException) -> bool:
+        is_open = not self._timeouts.are_given
+        return is_open and is_deliberate(error, self._sources) and could_mean_timeout(error)

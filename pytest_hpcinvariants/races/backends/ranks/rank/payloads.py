@@ -83,6 +83,26 @@ class Destination:
             self._request.Free()
 
 
+class KeptDatatypes:
+    """For a buffer that is used after its call, when the user may have freed its datatypes."""
+
+    def __init__(self) -> None:
+        self._copies: list[MPI.Datatype] = []
+
+    def keep(self, buf: Any) -> Any:
+        """The same buffer argument, with datatypes that last until `close()`."""
+        if isinstance(buf, list | tuple):
+            return (list if isinstance(buf, list) else tuple)(map(self.keep, buf))
+        if isinstance(buf, MPI.Datatype) and buf and not buf.is_predefined:
+            self._copies.append(buf := buf.Dup())
+        return buf
+
+    def close(self) -> None:
+        """Free them."""
+        while self._copies:
+            self._copies.pop().Free()
+
+
 def _pickle_capacity(buf: Any) -> int:
     """`irecv` takes a size or a buffer, and otherwise allocates one of a fixed size."""
     if buf is None:

@@ -27,13 +27,13 @@ def refusal(call: calls.Call) -> str | None:
     method = call.method
     if isinstance(call, calls.OneSidedCall | calls.WindowCall):
         return f"makes the one-sided call Win.{method.name}"
-    if method.form == "persistent" or method.name in _PARTITIONED or type(call) is calls.StartCall:
-        return f"uses a persistent request, with {method.name}"
-    if method.form == "nonblocking" and method.name != "Ibarrier":
-        if isinstance(call, calls.SendReceiveCall):
-            return f"calls {method.name}"
-        if isinstance(call, calls.CollectiveCall | calls.NewCommCall) or is_collective_access(call):
-            return f"makes the nonblocking collective call {method.name}"
+    if method.name in _PARTITIONED:
+        return f"uses a partitioned request, with {method.name}"
+    if method.form == "persistent" and isinstance(call, calls.CollectiveCall):
+        return f"uses a persistent collective, with {method.name}"
+    is_compound = isinstance(call, calls.SendReceiveCall | calls.NewCommCall)
+    if method.form == "nonblocking" and (is_compound or is_collective_access(call)):
+        return f"makes the nonblocking call {method.name}"
     comm = getattr(call, "comm", None)
     makes_one = method.name in (*_JOINS_WORLDS, "Create_intercomm", "Create_from_groups")
     if makes_one or (isinstance(comm, MPI.Comm) and comm and comm.Is_inter()):

@@ -2,27 +2,29 @@
 
 The user holds a generalized request, which is a real `MPI.Request` that only we can complete. It
 is true while it is active, and becomes `REQUEST_NULL` when the controller's answer completes it.
+A persistent request is the real one, but MPI never starts it: each `Start` posts a step.
 """
 
 from __future__ import annotations
 
 import base64
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 from mpi4py import MPI
 
 from pytest_hpcinvariants import calls
 from pytest_hpcinvariants.races.backends.ranks import protocol
 from pytest_hpcinvariants.races.backends.ranks.rank.link import StepLink
-from pytest_hpcinvariants.races.backends.ranks.rank.payloads import Destination
+from pytest_hpcinvariants.races.backends.ranks.rank.payloads import Destination, KeptDatatypes
 
 
 @dataclasses.dataclass(eq=False)
 class BegunOperation:
-    """A send, a receive or a barrier, from its posting until the user has its result."""
+    """A send, a receive or a collective, from its posting until the user has its result."""
 
     number: int
     kind: Literal["send", "receive", "other"]
@@ -36,9 +38,18 @@ class BegunOperation:
     #: Until it is complete, this only says that `Cancel` was called.
     is_cancelled: bool = False
     value: Any = None
+    #: For a nonblocking collective, once it has been started.
+    real: MPI.Request | None = None
+
+    @property
+    def is_unfilled(self) -> bool:
+        """Whether it is a receive whose outcome the user has yet to learn."""
+        return self.kind == "receive" and self.destination is not None
 
     def complete(self, source: int | None, tag: int | None, payload: str | None) -> None:
         """Take the controller's answer, and fill the buffer. A second time does nothing."""
+        if self.real:
+            self.real.Wait()
         self.is_cancelled = self.kind == "receive" and source is None
         if source is not None and tag is not None and payload is not None:
             self.source, self.tag = self.members.index(source), tag
@@ -60,14 +71,24 @@ class BegunOperation:
 
 _NOTHING = BegunOperation(-1, "other")
 
+#: An operation, and the step that will post it.
+Posting = tuple[protocol.Step, BegunOperation]
+
+
+class _Persistent(NamedTuple):
+    start: Callable[[], Posting]
+    close: Callable[[], None]
+
 
 class RequestTable:
-    """The requests that the user holds in one schedule."""
+    """The requests that the user holds in one search. `close()` it afterwards."""
 
     def __init__(self, link: StepLink) -> None:
         self._link = link
         self._numbers = itertools.count()
-        self._by_handle: dict[int, tuple[BegunOperation, MPI.Grequest, MPI.Request]] = {}
+        #: Those that are active. A persistent one has no generalized request.
+        self._by_handle: dict[int, tuple[BegunOperation, MPI.Grequest | None, MPI.Request]] = {}
+        self._persistent: dict[int, _Persistent] = {}
 
     def begin(self, kind: Literal["send", "receive", "other"]) -> BegunOperation:
         """An operation with the next number."""
@@ -79,6 +100,16 @@ class RequestTable:
         theirs = MPI.Request(ours)
         self._by_handle[ours.handle] = (operation, ours, theirs)
         return theirs
+
+    def remember(
+        self, call: calls.SendCall | calls.ReceiveCall, begin: Callable[[Any], Posting]
+    ) -> MPI.Prequest:
+        """Make a persistent request. Each `Start` of it calls `begin` with the buffer."""
+        request: MPI.Prequest = call.proceed()
+        datatypes = KeptDatatypes()
+        start = functools.partial(begin, datatypes.keep(call.buf))
+        self._persistent[request.handle] = _Persistent(start, datatypes.close)
+        return request
 
     def wait(self, steps: Sequence[protocol.Step], *operations: BegunOperation) -> None:
         """Post these steps and wait for the operations, as a blocking call does."""
@@ -100,6 +131,22 @@ class RequestTable:
             self._release(theirs)
         self._numbers = itertools.count()
 
+    def close(self) -> None:
+        """Forget the persistent requests that the user has not freed."""
+        while self._persistent:
+            self._persistent.popitem()[1].close()
+
+    def on_start(self, call: calls.StartCall) -> None:
+        """The handler of `Start` and `Startall`."""
+        for request in call.requests:
+            if not request or request.handle in self._by_handle:
+                raise MPI.Exception(MPI.ERR_REQUEST)
+            if request.handle not in self._persistent:
+                self._link.refuse("starts a persistent request that was made before the test")
+            step, operation = self._persistent[request.handle].start()
+            self._link.post(step)
+            self._by_handle[request.handle] = (operation, None, request)
+
     def on_completion(self, call: calls.CompletionCall) -> Any:
         """The handler of `Wait`, `Test` and `Get_status`, in all their forms."""
         requests = call.requests
@@ -107,7 +154,7 @@ class RequestTable:
             isinstance(r, MPI.Request) for r in requests
         ):
             return call.proceed()
-        active = [index for index, request in enumerate(requests) if request]
+        active = [index for index, request in enumerate(requests) if self._is_active(request)]
         entries = [self._by_handle.get(requests[index].handle) for index in active]
         operations = [entry[0] for entry in entries if entry is not None]
         if not operations:
@@ -124,22 +171,35 @@ class RequestTable:
 
     def on_request(self, call: calls.RequestCall) -> Any:
         """The handler of `Cancel` and `Free`."""
+        if call.method.family == "Free":
+            return self._free(call)
         if call.request.handle not in self._by_handle:
             return call.proceed()
         operation, link = self._by_handle[call.request.handle][0], self._link
-        is_unfilled = operation.kind == "receive" and operation.destination is not None
-        if call.method.family == "Free":
-            if is_unfilled and not operation.is_cancelled:
-                link.refuse("frees a receive that is still active")
-            if operation.destination is not None:
-                operation.destination.close()
-            self._release(call.request)
-        elif operation.kind == "send":
+        if operation.kind == "send":
             link.refuse("cancels a send")
-        elif is_unfilled:
+        if operation.is_unfilled:
             link.post(protocol.CancelStep(link.places.origin(), operation.number))
             operation.is_cancelled = True
         return None
+
+    def _free(self, call: calls.RequestCall) -> None:
+        handle = call.request.handle
+        if is_active := handle in self._by_handle:
+            operation = self._by_handle[handle][0]
+            if operation.is_unfilled and not operation.is_cancelled:
+                self._link.refuse("frees a receive that is still active")
+            if operation.destination is not None:
+                operation.destination.close()
+            self._release(call.request)
+        if persistent := self._persistent.pop(handle, None):
+            persistent.close()
+        if persistent or not is_active:
+            call.proceed()
+
+    def _is_active(self, request: MPI.Request) -> bool:
+        handle = request.handle
+        return handle in self._by_handle or (bool(request) and handle not in self._persistent)
 
     def _step(self, call: calls.CompletionCall, numbers: list[int]) -> protocol.Step:
         places, family = self._link.places, call.method.family
@@ -150,8 +210,10 @@ class RequestTable:
         return protocol.PollStep(places.origin(), *visit, numbers, which, family == "Test")
 
     def _release(self, request: MPI.Request) -> None:
-        self._by_handle.pop(request.handle)[1].Complete()
-        request.Wait()
+        ours = self._by_handle.pop(request.handle)[1]
+        if ours is not None:
+            ours.Complete()
+            request.Wait()
 
 
 def _result(call: calls.CompletionCall, done: dict[int, BegunOperation]) -> Any:

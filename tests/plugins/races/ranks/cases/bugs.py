@@ -14,6 +14,10 @@ NAMES = [
     "lease_in_nanoseconds",
     "lease_on_a_hidden_clock",
     "wrong_addressee",
+    "out_of_time",
+    "out_of_time_by_datetime",
+    "persistent_wildcards",
+    "counted_termination",
 ]
 
 

@@ -6,8 +6,9 @@ import os
 import threading
 import time
 
-import numpy as np
+import protocols
 import pytest
+from mpi4py import MPI
 
 pytestmark = [pytest.mark.mpi(n=2, timeout=120), pytest.mark.deadline_race]
 
@@ -75,8 +76,21 @@ def test_collectives_alone(comm):
     assert comm.allreduce(1) == 2
 
 
-def test_persistent(comm):
-    comm.Send_init(np.zeros(1), dest=0)
+def test_one_sided(comm):
+    MPI.Win.Allocate(8, comm=comm)
+
+
+def test_waits_for_a_thread(comm, request):
+    is_ready = threading.Event()
+    request.addfinalizer(is_ready.set)
+    protocols.compute_in_thread(comm, is_ready, timeout=30)
+
+
+def test_no_word_of_time(comm):
+    if comm.rank == 1:
+        comm.send("hi", dest=0)
+    else:
+        protocols.receive_or_raise(comm, 5, RuntimeError("broken"))
 
 
 def test_thread(comm):

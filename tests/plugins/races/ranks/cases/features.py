@@ -3,6 +3,7 @@
 import random
 import time
 
+import numpy as np
 import protocols
 import pytest
 from mpi4py import MPI
@@ -70,6 +71,36 @@ def test_allow(comm):
         answer_within(comm, timeout=30)
     except TimeoutError:
         raise KeyError("our own way to say it") from None
+
+
+@pytest.mark.deadline_race
+@pytest.mark.parametrize("error", [TimeoutError, RuntimeError], ids=["class", "text"])
+def test_counted_retries(comm, error):
+    if comm.rank == 1:
+        comm.send("hi", dest=0)
+    elif comm.rank == 0:
+        protocols.receive_or_raise(comm, 5, error("timed out"))
+
+
+@pytest.mark.deadline_race
+def test_a_timeout_leaves_half_a_collective(comm):
+    team, total = comm.Dup(), np.ones(1)
+    try:
+        request = team.Iallreduce(MPI.IN_PLACE, total) if comm.rank == 0 else None
+        answer_within(comm, timeout=30)
+        (request or team.Iallreduce(MPI.IN_PLACE, total)).Wait()
+        assert total == 3
+    finally:
+        team.Free()
+
+
+@pytest.mark.deadline_race
+def test_spinning_does_not_take_a_turn_for_each_moment(comm):
+    if comm.rank == 1:
+        time.sleep(60)
+        comm.send("hi", dest=0)
+    elif comm.rank == 0:
+        assert protocols.spin_until_done(comm.irecv(source=1)) < 200
 
 
 @pytest.mark.deadline_race(allow=(), deadlines=0)

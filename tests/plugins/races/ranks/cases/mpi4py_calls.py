@@ -98,6 +98,42 @@ def test_matched_probes(comm, peer):
     MPI.Request.Waitall(sends)
 
 
+def test_persistent_requests(comm, peer):
+    pair, status = MPI.DOUBLE.Create_contiguous(2).Commit(), MPI.Status()
+    out, into = np.zeros(2), np.zeros(2)
+    requests = [comm.Recv_init([into, 1, pair], peer), comm.Send_init([out, 1, pair], peer)]
+    pair.Free()
+    for step in (1, 2):
+        out[:] = step
+        MPI.Prequest.Startall(requests)
+        requests[1].Wait()
+        assert MPI.Request.Waitany(requests) == 0
+        assert MPI.Request.Waitany(requests) == MPI.UNDEFINED
+        assert all(requests)
+        assert into.tolist() == [step, step]
+    requests[0].Start()
+    requests[0].Cancel()
+    requests[0].Wait(status)
+    assert status.Is_cancelled()
+    for request in requests:
+        request.Free()
+    assert not any(requests)
+
+
+def test_nonblocking_collectives(comm, peer):
+    team, pair = comm.Dup(), MPI.DOUBLE.Create_contiguous(2).Commit()
+    large, small = np.ones(100_000), np.full(2, float(comm.rank))
+    requests = [comm.Iallreduce(MPI.IN_PLACE, large), team.Ibcast([small, 1, pair], root=1)]
+    pair.Free()
+    if comm.rank == 0:  # Its share of the work must go on while it waits for a message.
+        comm.recv(source=1)
+    until(lambda: MPI.Request.Testall(requests))
+    if comm.rank == 1:
+        comm.send(None, dest=0)
+    team.Free()
+    assert (set(large), small.tolist()) == ({2}, [1, 1])
+
+
 def test_a_message_that_is_too_long(comm, peer):
     if comm.rank == 1:
         comm.Send(np.zeros(4), dest=0)

@@ -3,7 +3,9 @@
 A sleep stands for computation, and makes plain runs take the lucky order.
 """
 
+import threading
 import time
+from datetime import datetime, timedelta
 
 import numpy as np
 from mpi4py import MPI
@@ -197,3 +199,79 @@ def work_until_stopped(comm, steps):
         comm.send("done", dest=0)
     elif comm.rank == 0:
         assert receive_within(comm, 1, timeout=steps) == "done"
+
+
+def out_of_time(comm, bug):
+    """Each rank asks its own clock whether to stop, straight after a collective."""
+    start = time.time()
+    for _ in range(2):
+        comm.allreduce(1)
+        is_over = time.time() - start > 3600
+        if is_over if bug else comm.bcast(is_over):
+            break
+
+
+def out_of_time_by_datetime(comm, bug):
+    if comm.rank == 1:
+        comm.send("settings", dest=0)
+    elif comm.rank == 0:
+        end, settings = datetime.now() + timedelta(seconds=5), None
+        while settings is None and datetime.now() < end:
+            settings = comm.recv(source=1) if comm.Iprobe(source=1) else None
+        assert (settings if bug else settings or comm.recv(source=1)) == "settings"
+
+
+def persistent_wildcards(comm, bug):
+    """A fast rank's second step fills the slot of a slow rank's first."""
+    slots = np.zeros((2, 1))
+    if comm.rank:
+        requests = [comm.Send_init(slots[0], dest=0)]
+    else:
+        requests = [comm.Recv_init(slots[i], ANY if bug else i + 1) for i in (0, 1)]
+    for step in (1, 2):
+        time.sleep(1)
+        slots[:] = step
+        MPI.Prequest.Startall(requests)
+        MPI.Request.Waitall(requests)
+        assert (slots == step).all()
+    for request in requests:
+        request.Free()
+
+
+def counted_termination(comm, bug):
+    """That all ranks are idle does not mean that no work is on its way."""
+    sending = comm.isend("work", dest=1) if comm.rank == 0 else MPI.REQUEST_NULL
+    balance, total = np.full(1, int(comm.rank == 0)), np.ones(1, int)
+    time.sleep(1)
+    if comm.rank == 1 and comm.Iprobe(source=0):
+        balance -= bool(comm.recv(source=0))
+    comm.Iallreduce(balance, total).Wait()
+    if comm.rank == 1 and total[0] and not bug:
+        balance -= bool(comm.recv(source=0))
+    assert comm.rank != 1 or balance == -1
+    sending.wait()
+
+
+def receive_or_raise(comm, attempts, error):
+    for _ in range(attempts):
+        if comm.Iprobe(source=1):
+            return comm.recv(source=1)
+        time.sleep(0.05)
+    raise error
+
+
+def spin_until_done(request):
+    turns = 0
+    while not request.Test():
+        turns += 1
+    return turns
+
+
+def compute_in_thread(comm, is_ready, timeout):
+    thread, deadline = threading.Thread(target=is_ready.wait), time.monotonic() + timeout
+    thread.start()
+    while thread.is_alive():
+        if time.monotonic() > deadline:
+            raise TimeoutError("the thread is not done")
+        comm.Iprobe()
+        time.sleep(0.01)

@@ -3,7 +3,6 @@
 import itertools
 import time
 
-import numpy as np
 import pytest
 from mpi4py import MPI
 
@@ -30,8 +29,8 @@ def test_collectives_alone(comm):
     assert comm.allreduce(1) == 3
 
 
-def test_nonblocking_collective(comm):
-    comm.Iallreduce(MPI.IN_PLACE, np.ones(1)).Wait()
+def test_one_sided(comm):
+    MPI.Win.Allocate(8, comm=comm).Free()
 
 
 def test_one_end_is_not_seen(comm):
