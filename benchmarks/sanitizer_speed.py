@@ -1,5 +1,7 @@
 """What the sanitizer adds to the halo-exchange example, and to each kind of call, on 2 ranks.
 
+It also counts the bytes with which a rank compares a collective, on 2 to 8 ranks.
+
 Run it as: python benchmarks/sanitizer_speed.py
 """
 
@@ -10,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -95,8 +98,33 @@ def test_speed(comm):
     lines.append(f"starting and ending: {min(starts) * 1e3:.1f} ms a test")
     changed = sum(vars(MPI.Comm)[name] is not method for name, method in originals.items())
     lines.append(f"when off: {changed} methods of MPI.Comm differ from mpi4py's")
+    write_down(comm, *lines)
+
+
+@pytest.mark.mpi(n=[2, 4, 8], sanitize=False)
+def test_bytes_a_collective(comm):
+    from mpi4py import MPI
+
+    from pytest_hpcinvariants.sanitizer.state import raw
+
+    out, into = np.ones(comm.size), np.empty(comm.size)
+    with (
+        sanitizer(),
+        mock.patch.object(raw, "iallreduce", wraps=raw.iallreduce) as sums,
+        mock.patch.object(raw, "isend", wraps=raw.isend) as notes,
+    ):
+        comm.Alltoallv(out, into)
+    # A rank that waits for long also tells the others so. That is no part of the comparison.
+    parts = [each.args[1] for each in notes.call_args_list if b"part" in each.args[1]]
+    digests = [each.args[2][0] for each in sums.call_args_list]
+    most = comm.allreduce(sum(memoryview(each).nbytes for each in parts + digests), MPI.MAX)
+    write_down(comm, f"comparing an Alltoallv on {comm.size} ranks: {most} bytes a rank")
+
+
+def write_down(comm, *lines):
     if comm.rank == 0:
-        Path(os.environ["SANITIZER_FIGURES"]).write_text("\n".join(lines))
+        with Path(os.environ["SANITIZER_FIGURES"]).open("a") as figures:
+            print(*lines, sep="\n", file=figures)
 
 
 def main():
@@ -108,7 +136,7 @@ def main():
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         if result.returncode:
             sys.exit(result.stdout + result.stderr)
-        print(figures.read_text())
+        print(figures.read_text(), end="")
 
 
 if __name__ == "__main__":
