@@ -89,7 +89,8 @@ def receive_object(
     session: Session, call: Caller, wanted: WantedMessage, source: int, tag: int, status: Any
 ) -> Any:
     """The blocking receive of a pickled object: a matching probe, and then the receive."""
-    comm, buf, status = wanted.comm.comm, wanted.buf, MPI.Status() if status is None else status
+    comm, status = wanted.comm.comm, MPI.Status() if status is None else status
+    buf: Any = wanted.buf
     session.history.release(("posted", wanted.comm.key, call.rank))
     if buf is not None:
         # Deprecated. With no matching probe, another thread may take the message first.

@@ -21,7 +21,7 @@ class LockTable:
 
     def __init__(self, comm: MPI.Comm) -> None:
         self._win = MPI.Win.Allocate(24, 8, comm=MPI.Intracomm(comm))
-        self._win.tomemory()[:] = 0
+        self._win.tomemory()[:] = bytes(24)
 
     def try_lock(self, rank: int, is_exclusive: bool, slot: int = LOCK) -> bool:
         """A lock counts its holders, with a large weight for an exclusive one."""
