@@ -29,6 +29,7 @@ from pytest_hpcinvariants.wording import plural
 # How often a failed schedule is tried again, in a test that a set keeps from repeating.
 _TRIES_WITH_A_SET = 20
 _UNCLEAR = "\nThis is only a warning, as the test may rely on the timing that the schedule changed."
+_MAY_LACK_A_PARTNER = "\nThis is only a warning, as it may have waited for the call that gave up."
 _DETERMINISM_ADVICE = (
     "Each run must do the same under the same schedule. Look for state that outlives a run\n"
     "(a global, a cache, a wider-scoped fixture), a loop over a set of objects, a random\n"
@@ -90,6 +91,8 @@ class Explorer:
             record = run()
             if not record.choices.followed_plan:
                 record = run()  # The first run in a process may have more to set up.
+            if judge(record, self._honest).timeouts:
+                self._honest.usual_seconds = self._runner.run(Choices(Plan())).clock.now / 1e9
             cause = self._cause(record)
             if cause is not None and record.choices.followed_plan:
                 self._runner.settle_in()
@@ -108,12 +111,13 @@ class Explorer:
     def _search(self) -> None:
         plain = self._run_plain()
         self._runner.settle_in()
+        self._honest.usual_seconds = plain.clock.now / 1e9
         if self._unmarked:
             self._runner.step_limit = 3_000 + 10 * plain.steps
         exhausted = self._run_pass(plain)
         checked_code = self._reached_deadline
         races_own = self._reached_own_wait and self._settings.own_waits != "guard"
-        if races_own and self._outcome.failure is None:
+        if races_own and (self._outcome.failure is None or self._settings.own_waits == "race"):
             # Its plain schedule is the same, but offers more departures.
             plain = self._runner.run(Choices(Plan()), races_own_waits=True)
             only_warns = checked_code and self._settings.own_waits == "auto"
@@ -176,13 +180,23 @@ class Explorer:
         self._count(record, failed=blame != Blame.NONE)
         if cause is None or blame == Blame.NONE:
             return cause is None or self._cause(record) is None
-        is_doubtful = self._unmarked and (blame == Blame.UNCLEAR or _needs_own_waits(record, cause))
-        if not is_doubtful:
+        doubt = self._doubt(record, cause, blame)
+        if doubt is None:
             raise _SearchOver(self._confirm(record, cause))
         if self._outcome.failure is None:  # The search goes on, as it may still find an error.
-            why = _UNCLEAR * (blame == Blame.UNCLEAR)
-            self._outcome.failure = _as_warning(self._confirm(record, cause), why)
+            self._outcome.failure = _as_warning(self._confirm(record, cause), doubt)
         return False
+
+    def _doubt(self, record: ScheduleRecord, cause: Cause, blame: Blame) -> str | None:
+        """None for a failure that is certain. Otherwise, what its warning should add."""
+        if self._unmarked and blame == Blame.UNCLEAR:
+            return _UNCLEAR
+        if self._unmarked and _needs_own_waits(record, cause):
+            return ""
+        is_starved = not isinstance(cause, Halt) and cause.starved_wait is not None
+        if is_starved and not all(wait.is_own for wait in moved_waits(record, cause)):
+            return _MAY_LACK_A_PARTNER
+        return None
 
     def _blame(self, record: ScheduleRecord, cause: Cause) -> Blame:
         if self._unmarked and isinstance(cause, Halt) and cause.ran_out_of_steps:

@@ -151,6 +151,7 @@ class ScheduleRunner:
                         scheduler.interrupt(error)
                     record.add_error(error, main.name, main.origin, reached_pytest=True)
                     scheduler.shorten()
+                record.test_is_over = True
         finally:
             scheduler.unwind_others()
             scheduler.leave(main)

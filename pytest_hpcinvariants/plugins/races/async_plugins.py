@@ -57,7 +57,7 @@ class AsyncSupport:
             if tasks := asyncio.all_tasks(loop):
                 for task in tasks:
                     task.cancel()
-                loop.run_until_complete(asyncio.wait(tasks))
+                loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
             loop.run_until_complete(loop.shutdown_asyncgens())
         finally:
             loop.close()

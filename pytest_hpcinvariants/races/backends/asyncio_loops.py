@@ -68,7 +68,7 @@ def end_tasks() -> None:
             if tasks and not control.loop._closed and not control.loop.is_running():
                 for task in tasks:
                     task.cancel()
-                control.loop.run_until_complete(asyncio.wait(tasks))
+                control.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
 
 
 class _Timer(asyncio.TimerHandle):
@@ -207,8 +207,17 @@ def _control(me: ControlledThread, loop: Any) -> _ControlledLoop:
     return control
 
 
+def _controlling(loop: Any) -> ControlledThread | None:
+    """The calling thread, if it is under control and its loop can be."""
+    me = current()
+    if me is not None and type(loop).time is not _Loop.time:
+        me.scheduler.meet_real_world("runs an event loop with a clock of its own")
+        return None
+    return me
+
+
 def _run_once(loop: Any) -> None:
-    if me := current():
+    if me := _controlling(loop):
         _control(me, loop).turn(me)
     else:
         _real_run_once(loop)
@@ -217,7 +226,7 @@ def _run_once(loop: Any) -> None:
 def _call_at(
     loop: Any, when: float, callback: Callable[..., object], *args: Any, context: Any = None
 ) -> Any:
-    me = current()
+    me = _controlling(loop)
     # A test that has put a mock in the place of the loop's clock moves time by itself.
     if me is None or when is None or loop._closed or "time" in vars(loop):
         return _real_call_at(loop, when, callback, *args, context=context)

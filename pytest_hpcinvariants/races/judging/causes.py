@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
+import traceback
 from collections.abc import Iterator
 
+from pytest_hpcinvariants.races.runtime.deadlines import Deadline
 from pytest_hpcinvariants.races.runtime.origins import Sources
 from pytest_hpcinvariants.races.runtime.record import Halt, RaisedError, ScheduleRecord
 from pytest_hpcinvariants.races.settings import RaceSettings
@@ -21,6 +24,8 @@ class HonestTimeouts:
     def __init__(self, settings: RaceSettings, sources: Sources) -> None:
         #: With `allow=` the user has named them all.
         self.are_given = settings.allow is not None
+        #: The virtual time that the whole test takes in its plain schedule.
+        self.usual_seconds = math.inf
         self._classes = settings.allowed
         self._sources = sources
         self._learnt: set[object] = set()
@@ -42,9 +47,10 @@ class HonestTimeouts:
         self._usual |= {self._signature(r.error) for r in record.errors if not r.reached_pytest}
 
     def excuses_in_background(self, raised: RaisedError, error: BaseException) -> bool:
-        """A server whose client has given up finds its connection closed."""
+        """A server whose client has given up finds it gone, and so does a worker its loop."""
         hung_up = bool(raised.progress.injected) and isinstance(error, ConnectionError | EOFError)
-        return hung_up or self._signature(error) in self._usual
+        is_late = raised.progress.test_is_over and error.args == ("Event loop is closed",)
+        return hung_up or is_late or self._signature(error) in self._usual
 
     def _signature(self, error: BaseException) -> object:
         return type(error), self._sources.of_error(error)
@@ -76,6 +82,11 @@ def judge(record: ScheduleRecord, honest: HonestTimeouts) -> Judgement:
             # A guard that ran out in a deadlock raises a timeout too, but not an honest one.
             hung = origin[:2] in record.clock.hung_guards
             if raised.progress.injected and error in honest and not hung:
+                wait = raised.reached_pytest and _starved_wait(record, raised, error, honest)
+                if wait and not judgement.lost_a_thread(before=raised):
+                    cause = dataclasses.replace(raised, error=error, origin=origin)
+                    judgement.cause, cause.starved_wait = cause, wait
+                    return judgement
                 judgement.timeouts.append(raised)
             elif not (
                 raised.is_kept
@@ -89,6 +100,30 @@ def judge(record: ScheduleRecord, honest: HonestTimeouts) -> Judgement:
     if halt is not None and not (halt.rule == "deadlock" and judgement.lost_a_thread(before=halt)):
         judgement.cause = halt
     return judgement
+
+
+def _starved_wait(
+    record: ScheduleRecord, raised: RaisedError, error: BaseException, honest: HonestTimeouts
+) -> Deadline | None:
+    """The wait behind this timeout, if it was not injected and more time would not have helped.
+
+    That is how a leak shows: the call after a timeout or a cancellation gets no connection.
+    """
+    functions = set(_functions_passed(error))
+    for wait in reversed(record.clock.expired[: raised.progress.expired]):
+        is_behind = wait.is_bare_timer or (wait.origin.file, wait.origin.function) in functions
+        if wait.who == raised.who and wait.kind == "timeout" and is_behind:
+            # With a heartbeat in the background there is always hope, so its length has to tell.
+            is_starved = wait.was_hopeless or wait.seconds > honest.usual_seconds
+            return wait if is_starved and wait.injected is None else None
+    return None
+
+
+def _functions_passed(error: BaseException | None) -> Iterator[tuple[str, str]]:
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            yield frame.f_code.co_filename, frame.f_code.co_name
+        error = error.__context__
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

@@ -107,6 +107,8 @@ class CrossCheck:
             # Such as `sleep(1); assert started; task.cancel()`, which tests a cancellation too.
             went_on_to_cancel = cause.progress.cancellations > second.progress.cancellations
             return Blame.CODE if went_on_to_cancel else Blame.NONE
+        if _misses_a_helper(run.record, second):
+            return Blame.NONE
         if reaction and not self._is_about_the_wait(run, second, reaction):
             return Blame.CODE
         return Blame.NONE
@@ -161,7 +163,7 @@ class CrossCheck:
 
     def _is_accident(self, cause: Cause) -> bool:
         """Whether the code under test crashed, which no expiry of its own waits excuses."""
-        if isinstance(cause, Halt) or cause.origin.in_test:
+        if isinstance(cause, Halt) or cause.origin.in_test or cause.starved_wait:
             return False
         if self._unmarked and isinstance(cause.error, _INCOMPLETE_MOCK):
             return False
@@ -316,6 +318,16 @@ def _only_looked(record: ScheduleRecord, cause: Cause, sleep: Deadline) -> bool:
     rows = record.rows[sleep.rows_before : cause.progress.rows]
     deeds = (row for row in rows if row.who == sleep.who and row.origin[:2] != sleep.origin[:2])
     return cause.origin.in_test and all(row.action.startswith(_LOOKING) for row in deeds)
+
+
+def _misses_a_helper(record: ScheduleRecord, failure: Cause) -> bool:
+    """Whether a thread of the test's merely gave up waiting, and a guard then ran out for it."""
+    wait = record.clock.moved[-1]
+    if isinstance(failure, Halt) or failure.who == wait.who or wait.run is not None:
+        return False
+    later = (row for row in record.rows[wait.rows_before :] if row.who == wait.who)
+    is_guard = failure.origin.in_test and failure.origin[:2] in record.clock.expired_lines
+    return is_guard and wait.kind == "timeout" and all(row.origin.in_test for row in later)
 
 
 def _tried_again(record: ScheduleRecord, wait: Deadline) -> bool:

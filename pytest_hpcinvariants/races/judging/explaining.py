@@ -19,6 +19,7 @@ from pytest_hpcinvariants.races.runtime.record import (
     ScheduleRecord,
     WaitingThread,
 )
+from pytest_hpcinvariants.units import format_duration
 from pytest_hpcinvariants.wording import plural
 
 _MAX_WAITING = 12
@@ -50,7 +51,8 @@ def explain(
         return _explain_halt(record, cause, [*heading, *story, *ending])
     what = "".join(traceback.format_exception_only(cause.error)).rstrip()
     where = f"Raised in {cause.who} at {cause.origin}, {_departures(record, cause)}:"
-    message = "\n\n".join([what, where, *story, *_allow_advice(cause, honest), *ending])
+    advice = [*_starvation(cause), *_allow_advice(cause, honest)]
+    message = "\n\n".join([what, where, *story, *advice, *ending])
     finding = Finding("deadline-race", message, location=str(cause.origin))
     is_ordinary = not cause.progress.injected and not record.choices.taken.departures
     return ScheduleFailure(finding, cause.error, cause.error.__traceback__, is_ordinary)
@@ -113,6 +115,16 @@ def _own_waits(record: ScheduleRecord, cause: Cause) -> list[str]:
     heading = "This needed the test's own waits to move, as they may on a busy machine:"
     advice = 'If the test may rely on their timing, say own_waits="guard" in its marker.'
     return ["\n".join([heading, *lines, *[advice] * record.clock.races_own_waits])]
+
+
+def _starvation(raised: RaisedError) -> list[str]:
+    if (wait := raised.starved_wait) is None:
+        return []
+    return [
+        f"This timeout was not injected: the wait at {wait.origin} had its full "
+        f"{format_duration(wait.seconds)}, and nothing came.\nThe earlier timeout or cancellation "
+        "may have lost what it waited for, such as a connection or a message."
+    ]
 
 
 def _allow_advice(raised: RaisedError, honest: HonestTimeouts) -> list[str]:

@@ -72,6 +72,8 @@ class Deadline:
     #: The (frame, line) pairs that led to it. Kept only for the one that expires at once.
     callers: tuple[tuple[FrameType, int], ...] = ()
     timed_out: bool = False
+    #: Whether it ran out by itself, with no sleep or timer left that could have led to its end.
+    was_hopeless: bool = False
     injected: InjectedDeadline | None = None
 
     @property
@@ -112,6 +114,7 @@ class VirtualClock:
         #: Where each deadline was set, in order, and the lines of those that ran out.
         self.origins: list[Origin] = []
         self.expired_lines: set[tuple[str, int]] = set()
+        self.expired: list[Deadline] = []
         #: Lines of guards that ran out when nothing else could ever have happened.
         self.hung_guards: set[tuple[str, int]] = set()
         self._rows = rows
@@ -179,6 +182,9 @@ class VirtualClock:
             due = [first]
         if all(deadline.is_safety_net for deadline in self.pending):
             self.hung_guards.update(deadline.origin[:2] for deadline in due)
+        if all(deadline in due or deadline.is_safety_net for deadline in self.pending):
+            for deadline in due:
+                deadline.was_hopeless = True
         if first.is_own and not self.reached_own_wait:
             others = (row.who != first.who for row in self._rows[first.rows_before :])
             self.reached_own_wait = len(self.pending) > 1 or any(others)
@@ -219,6 +225,7 @@ class VirtualClock:
     def _expire(self, deadlines: list[Deadline]) -> None:
         for deadline in deadlines:
             self.pending.remove(deadline)
+            self.expired.append(deadline)
             self.expired_lines.add(deadline.origin[:2])
             deadline.timed_out = not deadline.signalled()
         if deadlines[0].run is not None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from pytest_hpcinvariants.races.runtime.deadlines import VirtualClock
+from pytest_hpcinvariants.races.runtime.deadlines import Deadline, VirtualClock
 from pytest_hpcinvariants.races.runtime.origins import Origin, Sources
 from pytest_hpcinvariants.races.runtime.timeline import TimelineRow
 from pytest_hpcinvariants.races.search.choices import Choices, Cost
@@ -26,6 +26,8 @@ class ScheduleProgress(NamedTuple):
     cancellations: int = 0
     #: The exceptions of tasks that someone had asked for by then.
     collected: tuple[RaisedError, ...] = ()
+    expired: int = 0
+    test_is_over: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,6 +45,8 @@ class RaisedError:
     is_kept: bool = False
     #: Whether it ended the test itself. Without a search, any other would only have been logged.
     reached_pytest: bool = False
+    #: For a timeout that is not honest: the wait that had all its time, and to which nothing came.
+    starved_wait: Deadline | None = None
 
 
 @dataclasses.dataclass
@@ -84,6 +88,8 @@ class ScheduleRecord:
         #: What the test did that keeps real time, such as "starts a process".
         self.real_world: str | None = None
         self.steps = 0.0
+        #: Whether the test has returned, so that only its teardown and its threads are left.
+        self.test_is_over = False
         #: Hashes for objects that end up in sets, whose order must not hang on addresses.
         self.serials = itertools.count()
         self._first_raiser: dict[object, str] = {}
@@ -142,6 +148,8 @@ class ScheduleRecord:
             len(clock.moved),
             len(self.cancellations),
             collected,
+            len(clock.expired),
+            self.test_is_over,
         )
 
     def unique_name(self, wanted: str) -> str:
