@@ -126,7 +126,7 @@ class Explorer:
         if self._outcome.failure is None:
             # With no marker, it is enough that there was something to search.
             is_varied = self._unmarked and (self._outcome.schedules > 1 or plain.clock.origins)
-            self._require_checked(bool(checked_code or races_own or is_varied))
+            self._require_checked(plain, bool(checked_code or races_own or is_varied))
 
     def _run_plain(self) -> ScheduleRecord:
         """Run the plain schedule until it has passed twice in the same way."""
@@ -228,9 +228,11 @@ class Explorer:
             if self._outcome.unordered_set is None:
                 raise _SearchOver(failure)
 
-    def _require_checked(self, reached: bool) -> None:
+    def _require_checked(self, plain: ScheduleRecord, reached: bool) -> None:
         schedules = plural(self._outcome.schedules, "schedule")
-        if not reached:
+        if not reached and plain.real_world:
+            message = f"no deadline was reached: the test {plain.real_world}, which stays real"
+        elif not reached:
             message = (
                 f"no deadline was reached in {schedules}: the code under test never blocked in a "
                 f"timed wait, and no timers tied.\n{self._advice_on_own_waits()}\n"

@@ -191,3 +191,20 @@ class EchoClient:
 def take_in_order(first, second):
     with first, second:
         pass
+
+
+class Slot:
+    """Unless it is repaired, a user that is cancelled keeps it for ever."""
+
+    def __init__(self, repaired):
+        self._free, self._repaired = asyncio.Semaphore(), repaired
+
+    async def use(self, seconds):
+        await asyncio.wait_for(self._free.acquire(), 30)
+        try:
+            await asyncio.sleep(seconds)
+        except asyncio.CancelledError:
+            if self._repaired:
+                self._free.release()
+            raise
+        self._free.release()

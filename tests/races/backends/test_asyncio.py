@@ -1,6 +1,9 @@
 import asyncio
+import contextlib
+import itertools
 import socket
 import sys
+import threading
 import time
 
 import pytest
@@ -148,3 +151,34 @@ def test_a_jump_does_not_use_up_a_polling_loop_on_the_loops_clock(explore_async,
     outcome = explore_async(test, schedules=10)
     assert outcome.rule is None
     assert outcome.injected
+
+
+def test_a_loop_with_a_clock_of_its_own_is_left_alone(explore):
+    class FastLoop(asyncio.SelectorEventLoop):
+        def time(self):
+            return next(ticks)
+
+    def test():
+        nonlocal ticks
+        ticks = itertools.count(step=1000)
+        with contextlib.closing(FastLoop()) as loop:
+            loop.run_until_complete(asyncio.sleep(1))
+
+    ticks = None
+    assert "a clock of its own" in explore(test).message
+
+
+@pytest.mark.parametrize(("waits", "rule"), [(False, None), (True, "deadline-race")])
+def test_a_worker_may_find_the_loop_closed_only_after_the_test(explore, subjects, waits, rule):
+    def test():
+        def work():
+            subjects.call(time.sleep, 1)
+            loop.call_soon_threadsafe(int)
+
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            worker = threading.Thread(target=work)
+            worker.start()
+        if waits:
+            worker.join()
+
+    assert explore(test).rule == rule

@@ -221,3 +221,26 @@ class TestACollectedTimeout:
             assert error is None
 
         assert search(test).rule == ("deadline-race" if leaks else None)
+
+
+@pytest.mark.parametrize(("repaired", "rule"), [(False, "deadline-race"), (True, None)])
+def test_a_leak_shows_as_a_later_wait_that_starves(search, subjects, repaired, rule):
+    async def test():
+        slot = subjects.Slot(repaired)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(slot.use(1), 5)
+        await slot.use(1)
+
+    outcome = search(test, own_waits="race", schedules=300)
+    assert outcome.rule == rule
+    assert repaired or "had its full 30.0 s, and nothing came" in outcome.message
+
+
+def test_a_guard_may_run_out_for_a_helper_that_gave_up(search, subjects):
+    def test():
+        go, results = threading.Event(), queue.Queue()
+        threading.Thread(target=lambda: go.wait(5) and results.put(1)).start()
+        subjects.call(go.set)
+        assert results.get(timeout=10) == 1
+
+    assert search(test, own_waits="race").message is None
