@@ -115,7 +115,7 @@ def _starved_wait(
         if wait.who == raised.who and wait.kind == "timeout" and is_behind:
             # With a heartbeat in the background there is always hope, so its length has to tell.
             is_starved = wait.was_hopeless or wait.seconds > honest.usual_seconds
-            return wait if is_starved and wait.injected is None else None
+            return wait if is_starved and not (wait.injected or wait.was_overtaken) else None
     return None
 
 

@@ -74,6 +74,8 @@ class Deadline:
     timed_out: bool = False
     #: Whether it ran out by itself, with no sleep or timer left that could have led to its end.
     was_hopeless: bool = False
+    #: Whether the jump to another deadline used up its time.
+    was_overtaken: bool = False
     injected: InjectedDeadline | None = None
 
     @property
@@ -214,6 +216,8 @@ class VirtualClock:
         jump = max(0, target.when - self.now)
         self.jumped += jump
         self._move(jump, postponed)
+        for deadline in self.pending:
+            deadline.was_overtaken |= deadline.when <= self.now + SAME_INSTANT
 
     def _inject(self, deadline: Deadline) -> None:
         noun = "deadline" if deadline.kind == "timeout" else "delay"

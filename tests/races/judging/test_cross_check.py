@@ -244,3 +244,16 @@ def test_a_guard_may_run_out_for_a_helper_that_gave_up(search, subjects):
         assert results.get(timeout=10) == 1
 
     assert search(test, own_waits="race").message is None
+
+
+def test_a_wait_that_ends_with_an_injected_one_is_not_starved(search, subjects):
+    async def test():
+        items, start = queue.Queue(), asyncio.get_running_loop().run_in_executor
+        getters = [start(None, subjects.call, items.get, True, 60) for _ in range(2)]
+        await asyncio.sleep(1)
+        for _ in getters:
+            items.put(None)
+        for getter in getters:
+            await getter
+
+    assert search(test, schedules=300).message is None
