@@ -27,6 +27,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "finds(rule, *texts): what the buggy program must give")
 
 
+def is_buggy(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("bug", False)
+
+
+def pytest_collection_modifyitems(items):
+    """pytest 8.0 turns the twins round, and `kept` would then end with a buggy program."""
+    items.sort(key=lambda item: (item.location[:2], not is_buggy(item)))
+
+
 @pytest.fixture(params=[True, False], ids=["buggy", "correct"])
 def bug(request):
     return request.param
@@ -37,7 +46,7 @@ def comm(comm, request):
     """What a buggy program leaves behind stays on a communicator of its own."""
     own = comm.Dup()
     yield own
-    if getattr(request.node, "callspec", None) and request.node.callspec.params.get("bug"):
+    if is_buggy(request.node):
         KEPT.append(own)
     else:
         own.Free()
