@@ -72,7 +72,7 @@ class RankHooks:
         self.interruption.exception = None
         while not self.interruption.has_come:
             time.sleep(0.01)
-        self._link.crash_reporter.real_exit(1)
+        os._exit(1)  # The crash reporter's, which in place waits until the report is out.
 
     def restore_streams(self) -> None:
         self.debugger.leave()

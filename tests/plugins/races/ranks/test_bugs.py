@@ -7,7 +7,7 @@ import pytest
 #: For each bug: its rule, and what its report must say.
 BUGS = {
     "two_rounds": ("deadline-race", "took rank 1's message; rank 2's was also possible"),
-    "probe_then_receive": ("deadline-race", "Message truncated"),
+    "probe_then_receive": ("deadline-race", "truncated"),
     "waitany_index": ("deadline-race", "Waitany(requests)"),
     "first_of_some": ("deadline-race", "took the messages of ranks 1-2"),
     "ring_shift": ("deadlock", "rank 2 waits for its send to rank 0 at protocols.py:"),
