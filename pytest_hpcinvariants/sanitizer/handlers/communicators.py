@@ -48,11 +48,21 @@ def free(session: Session, call: Caller, event: Any) -> None:
     """Collective in name only: libraries do not synchronize, and programs rely on that."""
     known = communicator(event.comm)
     if known is not None:
+        _finish_comparisons(session, call, known)
         session.matcher.before_free(known)
     session.handles.remove(event.comm)
     session.proceed(event)
     if known is not None:
         known.mark_freed()  # MPI may put off its own callback
+
+
+def _finish_comparisons(session: Session, call: Caller, comm: Communicator) -> None:
+    """Open MPI crashes if a communicator is freed under a nonblocking collective, such as ours."""
+    advance = session.comparisons.advance
+    if unsettled := [each for each in session.comparisons.open if each.comm is comm]:
+        session.waiting.until(
+            call, lambda: all(map(advance, unsettled)), lambda: [each.need() for each in unsettled]
+        )
 
 
 def _check_arguments(session: Session, call: Caller, event: Any) -> None:

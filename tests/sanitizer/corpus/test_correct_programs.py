@@ -336,6 +336,16 @@ def test_one_wait_for_a_persistent_collective_and_a_message(comm):
     request.Free()
 
 
+def test_a_communicator_freed_right_after_a_persistent_collective(comm):
+    for _ in range(100):
+        own = comm.Dup()
+        request = own.Allreduce_init(np.ones(1), np.zeros(1))
+        request.Start()
+        request.Wait()
+        request.Free()
+        own.Free()
+
+
 @pytest.mark.mpi(n=3, timeout=60, sanitize=True)
 def test_a_grid_that_leaves_a_rank_out(comm):
     if line := comm.Create_cart([2]):
