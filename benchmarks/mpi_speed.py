@@ -117,7 +117,8 @@ def peers(root):
     ]:
         install_peer(name, f"{root}/{name}")
         variables = {"PYTHONPATH": f"{root}/{name}", "PYTEST_PLUGINS": plugin}
-        peer = suite(root, PYTEST, 12, marker, fixtures=fixtures, **variables)()
+        # Without -q, which pytest-isolate-mpi cannot pass on.
+        peer = suite(root, PYTEST[:-1], 12, marker, fixtures=fixtures, **variables)()
         print(f"12 isolated tests: {ours:.2f} s, {name} {peer:.2f} s: {peer / ours:.1f} times ours")
 
 
