@@ -36,14 +36,14 @@ def is_flagged(program):
     return any(finding.severity == "error" for finding in trials.findings)
 
 
-def measure(name, program, target):
+def measure(name, program):
     plain = (subprocess.run([program], capture_output=True, timeout=60) for _ in range(PLAIN_RUNS))
     crashes = sum(run.returncode < 0 for run in plain)
     start = time.perf_counter()
     flagged = sum(is_flagged(program) for _ in range(TRIES))
     seconds = (time.perf_counter() - start) / TRIES
     print(
-        f"  {name:9} flagged in {flagged:2} of {TRIES} tries (target: {target}), {seconds:.2f} s "
+        f"  {name:9} flagged in {flagged:2} of {TRIES} tries, {seconds:.2f} s "
         f"each; {crashes} of {PLAIN_RUNS} plain runs crashed"
     )
 
@@ -57,8 +57,8 @@ def main():
         for spinners in (0, len(os.sched_getaffinity(0))):
             print("All cores busy:" if spinners else "With no added load:")
             with busy_cores(spinners):
-                measure("buggy", buggy, TRIES)
-                measure("repaired", repaired, 0)
+                measure("buggy", buggy)
+                measure("repaired", repaired)
 
 
 if __name__ == "__main__":
