@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_hpcinvariants import InvariantError
 from pytest_hpcinvariants.mpi.launch.vendors import PERMISSIONS, find_installation
 
 pytest_plugins = ["pytester"]
@@ -166,3 +167,17 @@ def watchpoints():
         Watchpoint(id(watchpoints)).close()
     except OSError as error:
         pytest.skip(f"no watchpoints: {error.strerror}")
+
+
+@pytest.fixture
+def failure():
+    """`failure(rule, function, *arguments)` gives the message of the one finding raised."""
+
+    def failure(rule, function, *arguments, **keywords):
+        with pytest.raises(InvariantError) as caught:
+            function(*arguments, **keywords)
+        [finding] = caught.value.findings
+        assert finding.rule == rule
+        return finding.message
+
+    return failure

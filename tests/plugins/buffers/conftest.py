@@ -3,8 +3,6 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
-from pytest_hpcinvariants import InvariantError
-
 Outcome = collections.namedtuple("Outcome", "kind text")
 
 
@@ -22,17 +20,3 @@ def outcomes(run, pytester):
         return found
 
     return outcomes
-
-
-@pytest.fixture
-def failure():
-    """`failure(rule, function, *arguments)` gives the message of the one finding raised."""
-
-    def failure(rule, function, *arguments, **keywords):
-        with pytest.raises(InvariantError) as caught:
-            function(*arguments, **keywords)
-        [finding] = caught.value.findings
-        assert finding.rule == rule
-        return finding.message
-
-    return failure
