@@ -26,7 +26,7 @@ BUILT_IN_RULES = frozenset(
         *("buffer-in-flight", "buffer-overlap", "buffer-bounds", "type-mismatch"),
         *("order-mismatch", "collective-mismatch", "request-leak", "rma-conflict", "handle-leak"),
         *("rma-epoch", "file-conflict", "ready-send", "request-misuse"),
-        *("mpi-error", "missing-finalize"),
+        *("invalid-argument", "mpi-error", "missing-finalize"),
     }
 )
 

@@ -109,6 +109,8 @@ def _handle(handler: Callable[[Session, Caller, Any], Any], event: calls.Call) -
         _before(session, event)
         session.progress.calls_under_way += 1
         try:
+            if session.copies:
+                communicators.refuse_unfinished_copy(session, call, event)
             return handler(session, call, event)
         finally:
             session.progress.calls_under_way -= 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mpi4py.MPI import COMM_SELF, COMM_WORLD
+from mpi4py.MPI import COMM_SELF, COMM_WORLD, Comm
 
 from pytest_hpcinvariants.calls import Call
 from pytest_hpcinvariants.sanitizer.peers.channel import Channel
@@ -20,6 +20,7 @@ from pytest_hpcinvariants.sanitizer.state.finding_log import FindingLog
 from pytest_hpcinvariants.sanitizer.state.handles import Handles
 from pytest_hpcinvariants.sanitizer.state.history import EVERYTHING, AccessHistory
 from pytest_hpcinvariants.sanitizer.state.in_flight import InFlight
+from pytest_hpcinvariants.sanitizer.state.operations import Operation
 from pytest_hpcinvariants.sanitizer.state.progress import Progress
 from pytest_hpcinvariants.sanitizer.state.unflushed import Unflushed
 from pytest_hpcinvariants.sanitizer.tracking import Tracker
@@ -35,6 +36,8 @@ class Session:
     def __init__(self) -> None:
         self.progress, self.findings = progress, findings = Progress(), FindingLog()
         self.in_flight, self.unflushed, self.handles = InFlight(), Unflushed(), Handles()
+        #: Each `Idup` that may still be under way, with the communicator that it makes.
+        self.copies: dict[Operation, Comm] = {}
         self.history = AccessHistory()
         self.history.is_on = bool(files.followed)
 

@@ -94,6 +94,7 @@ class Tracker:
         self, operation: Operation, call: Caller, status: MPI.Status | None, failed: bool = False
     ) -> None:
         """MPI is done with the operation's buffers. Its request may yet have to be freed."""
+        operation.was_seen_complete = True
         receive, operation.receive = operation.receive, None
         operation.comm, operation.fixed_need, operation.is_held = None, None, False
         is_void = status is None or (operation.was_cancelled and status.Is_cancelled())

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_hpcinvariants.findings import BUILT_IN_RULES
+
 CORPUS = Path(__file__).with_name("corpus")
 PROGRAMS = [
     f"{path.name}::{name}"
@@ -47,6 +49,7 @@ def test_program(corpus, program, request):
             assert (result.outcome, shown) == ("passed", ""), f"{name}\n{shown}"
             continue
         rule, *texts = expected
+        assert rule in BUILT_IN_RULES
         rules = {entry["rule"] for entry in findings}
         was_stopped = any(entry["was_raised"] for entry in findings)
         assert {rule} <= rules <= {rule, *(AFTERMATH if was_stopped else ())}, f"{name}\n{shown}"

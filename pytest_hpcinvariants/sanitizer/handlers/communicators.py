@@ -13,6 +13,8 @@ from pytest_hpcinvariants import calls
 from pytest_hpcinvariants.findings import is_ignored
 from pytest_hpcinvariants.sanitizer.handlers.blocking import compare, make_together, rendezvous
 from pytest_hpcinvariants.sanitizer.rules.arguments import invalid
+from pytest_hpcinvariants.sanitizer.rules.requests import copy_used_early
+from pytest_hpcinvariants.sanitizer.rules.wording import place_of
 from pytest_hpcinvariants.sanitizer.session import Session
 from pytest_hpcinvariants.sanitizer.state.communicators import (
     UNKNOWN_ORIGIN,
@@ -143,7 +145,19 @@ def _start_dup(session: Session, call: Caller, event: calls.Call, parent: Commun
     child, request = event.proceed()
     operation.on_completion = lambda: _made(session, call, child, origin, may_block=False)
     session.tracker.start(operation, lambda: request)
+    session.copies[operation] = child
     return child, request
+
+
+def refuse_unfinished_copy(session: Session, call: Caller, event: calls.Call) -> None:
+    """MPI may crash on it, even if we only ask what it is."""
+    for operation, child in list(session.copies.items()):
+        is_pending = operation in session.in_flight.operations and not operation.completed_unseen()
+        if operation.was_seen_complete or not is_pending:
+            del session.copies[operation]
+        elif any(isinstance(each, MPI.Comm) and each == child for each in event.args):
+            session.findings.add(copy_used_early(call, operation.call))
+            session.findings.raise_errors()
 
 
 def _made(
@@ -151,7 +165,7 @@ def _made(
 ) -> MPI.Comm:
     if comm:
         session.handles.add(comm, call, session.progress.fixture)
-        known = adopt(comm, origin, f"the communicator from {call.method} at {call.location}")
+        known = adopt(comm, origin, f"the communicator from {call.method} at {place_of(call)}")
         if known and known.is_inter and may_block and not is_ignored("collective-mismatch"):
             known.whole = session.waiting.unlocked(MPI.Intercomm(comm).Merge)
     return comm

@@ -14,6 +14,7 @@ from pytest_hpcinvariants.findings import is_ignored
 from pytest_hpcinvariants.sanitizer.handlers.blocking import compare, make_together, next_token
 from pytest_hpcinvariants.sanitizer.handlers.one_sided import finish
 from pytest_hpcinvariants.sanitizer.rules import files as rules
+from pytest_hpcinvariants.sanitizer.rules.wording import place_of
 from pytest_hpcinvariants.sanitizer.session import Session
 from pytest_hpcinvariants.sanitizer.state import arguments, communicators
 from pytest_hpcinvariants.sanitizer.state.datatypes import exact_type_map, type_map
@@ -48,7 +49,7 @@ def open_it(session: Session, call: Caller, event: Any) -> Any:
     part = Part("File.Open", (("filename", path), ("amode", str(event.amode))))
     session.history.is_on |= not is_ignored("file-conflict")
     file = make_together(session, call, parent, part, event)
-    name = f"the file from Open at {call.location}"
+    name = f"the file from Open at {place_of(call)}"
     comm = session.waiting.unlocked(communicators.private_copy, parent, name)
     view = FileView(0, type_map(MPI.BYTE), type_map(MPI.BYTE))
     followed[handle_of(file)] = OpenFile(file, comm, Place(path, Path(path).name), view)
@@ -191,7 +192,7 @@ def _accesses(
     spans = known.view and known.view.spans(offset, region.nbytes)
     if not spans:
         session.findings.stand_down(
-            "file-conflict", f"the view at {call.location} is too intricate"
+            "file-conflict", f"the view at {place_of(call)} is too intricate"
         )
         return []
     access = Access(call, "read" if region.writes else "write", known.place, spans, "file")

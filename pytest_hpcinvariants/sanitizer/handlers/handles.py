@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from numbers import Integral
 from typing import Any
 
 from mpi4py import MPI
 
 from pytest_hpcinvariants import calls
 from pytest_hpcinvariants.sanitizer.handlers.parts import own_op_names
+from pytest_hpcinvariants.sanitizer.rules.arguments import invalid
 from pytest_hpcinvariants.sanitizer.session import Session
 from pytest_hpcinvariants.sanitizer.state.records import Caller
 
@@ -22,7 +25,10 @@ _MAKERS = {
 }
 
 
-def make(session: Session, call: Caller, event: calls.Call) -> Any:
+def make(session: Session, call: Caller, event: Any) -> Any:
+    if call.method in ("Incl", "Excl") and _has_repeats(event.ranks):
+        session.findings.add(invalid(call, "ranks", event.ranks, "each rank only once"))
+        session.findings.raise_errors()
     made = event.proceed()
     # In `comm.Get_group().Incl([0])`, the first group has no name by which it could be freed.
     base = session.handles.find(event.args[0]) if event.method.fields[0] != "cls" else None
@@ -33,6 +39,11 @@ def make(session: Session, call: Caller, event: calls.Call) -> Any:
     if made and made != MPI.GROUP_EMPTY:
         session.handles.add(made, call, session.progress.fixture)
     return made
+
+
+def _has_repeats(ranks: object) -> bool:
+    is_list = isinstance(ranks, Collection) and all(isinstance(r, Integral) for r in ranks)
+    return is_list and len(set(ranks)) < len(ranks)  # type: ignore[call-overload, arg-type]
 
 
 def free(session: Session, call: Caller, event: calls.Call) -> None:

@@ -69,11 +69,10 @@ def start(session: Session, call: Caller, event: calls.StartCall) -> None:
         return
     for request in requests:
         plan, running = plans.get(id(request)), session.in_flight.find(request)
-        if running is not None and (running.displaced or not running.is_ready()):
+        if running is not None:
             session.findings.add(rules.started_again(call, running.call))
             session.findings.raise_errors()
-        if running is not None:
-            session.tracker.forget(running)  # it was completed unseen, or MPI will refuse the call
+            session.tracker.forget(running)  # the rule is ignored
         if plan is None or not request:
             MPI.Prequest.Start(request)
             continue

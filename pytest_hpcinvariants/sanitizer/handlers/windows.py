@@ -21,6 +21,7 @@ from pytest_hpcinvariants.sanitizer.handlers.one_sided import complete_calls
 from pytest_hpcinvariants.sanitizer.peers.windows import Window, followed, window
 from pytest_hpcinvariants.sanitizer.rules import conflicts
 from pytest_hpcinvariants.sanitizer.rules import epochs as rules
+from pytest_hpcinvariants.sanitizer.rules.wording import place_of
 from pytest_hpcinvariants.sanitizer.session import Session
 from pytest_hpcinvariants.sanitizer.state import arguments, communicators
 from pytest_hpcinvariants.sanitizer.state.epochs import Epochs
@@ -41,7 +42,7 @@ def create(session: Session, call: Caller, event: calls.WindowCall) -> Any:
 
     def know() -> Window:
         comm = communicators.private_copy(
-            parent, f"the window from {call.method} at {call.location}"
+            parent, f"the window from {call.method} at {place_of(call)}"
         )
         return Window(win, comm, call, memory.element if memory else None)
 

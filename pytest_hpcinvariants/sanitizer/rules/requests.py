@@ -26,6 +26,15 @@ def started_again(call: Caller, earlier: Caller) -> Finding:
     )
 
 
+def copy_used_early(call: Caller, started_by: Caller) -> Finding:
+    return finding(
+        "request-misuse",
+        f"rank {call.rank} uses a communicator that is still being made",
+        [(call, "uses it"), (started_by, "is not complete")],
+        "The call was not made. Wait for the request from Idup first.",
+    )
+
+
 def collective_freed(call: Caller, started_by: Caller) -> Finding:
     return finding(
         "request-misuse",

@@ -39,10 +39,12 @@ def finding(
         lines.append(f"  and {len(grouped) - _MAX_SIDES:,} more")
     involved = {rank for ranks in grouped.values() for rank in ranks}.union(other_ranks)
     message = "\n".join([headline, "", *lines, "", textwrap.fill(advice, _WIDTH)])
-    return Finding(rule, message, severity, tuple(sorted(involved)), _place(next(iter(grouped))[0]))
+    return Finding(
+        rule, message, severity, tuple(sorted(involved)), place_of(next(iter(grouped))[0])
+    )
 
 
-def _place(call: Caller) -> str:
+def place_of(call: Caller) -> str:
     """The "file:line" of the user's Python code, or in a compiled program that of its source."""
     return call.location if call.file or not call.compiled else _compiled_line(*call.compiled)[0]
 

@@ -56,13 +56,22 @@ def counters(frame: types.FrameType | None) -> list[object] | None:
 
 
 def may_spin(frame: types.FrameType | None) -> bool:
-    """Whether a function on this stack, or one that it names, may wait for a flag in memory."""
+    """Whether a function on this stack, or a helper of one, may wait for a flag in memory."""
     for each in user_frames(frame):
-        named = (each.f_globals.get(name) for name in each.f_code.co_names)
-        helpers = [f.__code__ for f in named if type(f) is types.FunctionType]
-        if any(map(_may_wait_for_memory, [each.f_code, *helpers])):
+        owner = type(each.f_locals.get("self"))
+        near = _named_functions(each.f_code, each.f_globals, owner)
+        far = [g for f in near for g in _named_functions(f.__code__, f.__globals__, owner)]
+        if any(map(_may_wait_for_memory, [each.f_code, *(f.__code__ for f in near + far)])):
             return True
     return False
+
+
+def _named_functions(
+    code: types.CodeType, module: dict[str, object], owner: type
+) -> list[types.FunctionType]:
+    scopes = [module, *map(vars, owner.__mro__)]
+    named = (scope.get(name) for name in code.co_names for scope in scopes)
+    return [each for each in named if type(each) is types.FunctionType]
 
 
 @functools.cache

@@ -96,6 +96,7 @@ class Operation:
     on_completion: Callable[[], object] | None = None
     on_forgetting: Callable[[], object] | None = None
     was_waited_for = False
+    was_seen_complete = False
     was_cancelled = False
     #: The fixture of wider scope that started it.
     fixture: object = None

@@ -38,6 +38,7 @@ SOURCE = """
         if FAULT == "exit":
             pytest.exit("enough", returncode=0)
         if FAULT and FAULT.startswith("SIG"):
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
             os.kill(os.getpid(), getattr(signal, FAULT))
 """
 

@@ -138,6 +138,11 @@ def test_a_negative_argument(comm, bug, method):
     getattr(comm, method)(value if method == "Split" else [value]).Free()
 
 
+@finds("invalid-argument", "each rank only once")
+def test_a_rank_twice_in_a_group(comm, bug):
+    comm.group.Incl([0, 0] if bug else [1, 0]).Free()
+
+
 @finds("collective-mismatch", "sendbuf=MPI.IN_PLACE")
 def test_only_one_rank_works_in_place(comm, bug):
     comm.Allreduce(np.ones(1) if bug and comm.rank else MPI.IN_PLACE, np.ones(1))

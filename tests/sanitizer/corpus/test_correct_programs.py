@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from mpi4py import MPI
-from mpi4py.util import dtlib, pkl5
+from mpi4py.util import dtlib, pkl5, sync
 
 pytestmark = pytest.mark.mpi(n=2, timeout=60, sanitize=True)
 
@@ -351,6 +351,14 @@ def test_a_grid_that_leaves_a_rank_out(comm):
     if line := comm.Create_cart([2]):
         assert line.allreduce(1) == 2
         line.Free()
+
+
+def test_mpi4pys_mutex_spins_on_its_window(comm):
+    mutex = sync.Mutex(comm=comm)
+    for _ in range(10):
+        with mutex:
+            pass
+    mutex.free()
 
 
 def test_neighbours_at_an_open_edge(comm):

@@ -137,6 +137,30 @@ def test_started_twice(comm, bug):
     request.Free()
 
 
+@finds("request-misuse", "still active")
+def test_started_again_after_its_message_has_come(comm, bug):
+    request = comm.Recv_init(np.empty(1), 1 - comm.rank)
+    for _ in range(2):
+        request.Start()
+        comm.Ssend(np.ones(1), 1 - comm.rank)
+        comm.Barrier()
+        if not bug:
+            request.Wait()
+    request.Free()
+
+
+@finds("request-misuse", "still being made")
+def test_a_copy_used_before_its_wait(comm, bug):
+    copy, request = comm.Idup()
+    try:
+        while not (bug or request.Get_status()):
+            pass
+        copy.Barrier()
+    finally:
+        request.Wait()
+        copy.Free()
+
+
 @finds("request-misuse", "request of a collective")
 def test_a_collective_that_is_freed(comm, bug):
     request = comm.Ibarrier()
