@@ -22,6 +22,7 @@ BUGS = {
     "out_of_time_by_datetime": ("deadline-race", "is late"),
     "persistent_wildcards": ("deadline-race", "took rank 1's message; rank 2's was also possible"),
     "counted_termination": ("deadline-race", "enters Iallreduce"),
+    "a_few_polls": ("deadline-race", "is late"),
 }
 
 
@@ -51,7 +52,8 @@ def test_every_repair_is_exhausted(session):
 def test_the_failing_schedule_is_a_simplest_one(session):
     for name in BUGS:
         departures = token_of(session[f"test_it[bug-{name}]"]).count(".")
-        assert departures == (2 if name in ("stale_reply", "out_of_time_by_datetime") else 1), name
+        needs_two = name in ("stale_reply", "out_of_time_by_datetime", "a_few_polls")
+        assert departures == 1 + needs_two, name
 
 
 def test_a_report_has_a_column_for_each_rank_and_none_of_our_frames(session):

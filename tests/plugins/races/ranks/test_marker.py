@@ -39,6 +39,7 @@ def test_correct_tests_pass(features):
         "test_a_safety_net_may_expire",
         "test_counted_retries[class]",
         "test_counted_retries[text]",
+        "test_a_helper_may_say_that_it_gave_up",
         "test_a_timeout_leaves_half_a_collective",
     ],
 )

@@ -27,6 +27,9 @@ _GROWTH = 1.05
 _TURNS_OF_SPINNING = 100
 #: A loop that does nothing but sleep stands for computation, for this many turns.
 _SLEEPS_AS_WORK = 1_000
+# A counting loop that has not given up after these turns never will. One that backs off gets
+# fewer, as its `2**turn` would overflow a float, and so does one that may work in each turn.
+_TURNS_IN_HOLD, _TURNS_OF_BACKING_OFF, _TURNS_OF_WORK = 5_000, 1_000, 200
 
 
 @dataclasses.dataclass
@@ -64,7 +67,8 @@ class PollingLoop:
         #: By site: the latest poll that was answered "not yet".
         self.refused: dict[int, Poll] = {}
         self._choices: list[Choice] = []
-        self._has_counted = False
+        self._counted_at: Origin | None = None
+        self._sleeps: set[int] = set()
         self._in_this_turn: set[int] = set()
         self.stirs = 0
         self._blind_turns = 0
@@ -74,9 +78,11 @@ class PollingLoop:
         self.turns[step.site] += 1
         if self.turns[step.site] > 1:
             self.is_counting = step.has_changed
-            self._has_counted |= step.has_changed
+            if step.has_changed:
+                self._counted_at = self._counted_at or step.origin
         if isinstance(step, SleepStep):
             self.timed_at = self.timed_at or step.origin
+            self._sleeps.add(step.duration)
         is_waiting = self.refused or self.reads_clock or self.turns[step.site] > _SLEEPS_AS_WORK
         is_idle = step.site in self._in_this_turn and bool(is_waiting) and not self.is_counting
         if self.is_counting:
@@ -154,16 +160,29 @@ class PollingLoop:
         return max(self.turns.values(), default=0) > _TURNS_OF_SPINNING
 
     @property
+    def is_endless(self) -> bool:
+        """Whether it has counted so many turns that it evidently has no limit."""
+        backs_off = len(self._sleeps) > 2 and not self.reads_clock
+        limit = _TURNS_OF_BACKING_OFF if backs_off else _TURNS_IN_HOLD
+        return max(self.turns.values(), default=0) > (limit if self.timed_at else _TURNS_OF_WORK)
+
+    @property
     def is_guard(self) -> bool:
-        """Whether its time limit is in test code."""
-        return self.timed_at is not None and self.timed_at.in_test
+        """Whether its limit is in test code."""
+        limit = self.timed_at or self._counted_at
+        return limit is not None and limit.in_test
 
     @property
     def may_be_raced(self) -> bool:
-        """Whether it has anything to do with time, outside a `guard()` block."""
-        return self.timed_at is not None and not (self.timed_at.in_test and self.timed_at.forced)
+        """Whether it may have a limit of time or of turns, outside a `guard()` block."""
+        limit = self.timed_at or self._counted_at
+        return limit is not None and not (limit.in_test and limit.forced)
 
     @property
     def price(self) -> Price:
         """What it costs to make this loop give up."""
         return "own deadline" if self.is_guard else "deadline"
+
+    @property
+    def _has_counted(self) -> bool:
+        return self._counted_at is not None

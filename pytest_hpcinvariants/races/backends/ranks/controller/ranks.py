@@ -286,6 +286,8 @@ class FollowedRank:
         kind = step.kind
         if kind == "perhaps a timeout":
             is_from_wait = (step.origin.file, step.origin.function) == self._waiting_function
+            # Or from the caller of a loop that has only just given up.
+            is_from_wait |= bool(self.loop.refused) and self.loop.may_be_raced
             kind = "timeout" if is_from_wait else "failure"
         error = RankError(story.deeds[-1], step.text, kind, self.waited_for, follows_guard)
         story.errors.append(error)

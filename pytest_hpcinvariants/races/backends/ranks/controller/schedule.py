@@ -213,6 +213,10 @@ class RankSchedule:
         choice = poll.choice
         if not poll.is_held or poll.question.must_say_yes():
             return False
+        if choice.has_departed and rank.loop.is_endless:
+            self.endless_loops.append(choice.site)
+            choice.forced = None
+            return False
         if not choice.has_departed:
             choice.passed_over = poll.question.ready()[0]
             rank.log(f"{MARK}{poll.question.describe(choice.passed_over)} is late")

@@ -18,6 +18,7 @@ NAMES = [
     "out_of_time_by_datetime",
     "persistent_wildcards",
     "counted_termination",
+    "a_few_polls",
 ]
 
 

@@ -83,6 +83,25 @@ def test_counted_retries(comm, error):
 
 
 @pytest.mark.deadline_race
+def test_a_helper_may_say_that_it_gave_up(comm):
+    if comm.rank == 1:
+        comm.send("hi", dest=0)
+    elif comm.rank == 0:
+        protocols.receive_through_a_helper(comm)
+
+
+@pytest.mark.deadline_race
+@pytest.mark.parametrize(
+    "pause", [lambda turn: 0.001, lambda turn: min(0.001 * 2**turn, 1)], ids=["even", "backs_off"]
+)
+def test_a_late_message_comes_in_the_end(comm, pause):
+    if comm.rank == 1:
+        comm.send("hi", dest=0)
+    elif comm.rank == 0:
+        assert protocols.receive_patiently(comm, pause) == "hi"
+
+
+@pytest.mark.deadline_race
 def test_a_timeout_leaves_half_a_collective(comm):
     team, total = comm.Dup(), np.ones(1)
     try:
@@ -94,7 +113,7 @@ def test_a_timeout_leaves_half_a_collective(comm):
         team.Free()
 
 
-@pytest.mark.deadline_race
+@pytest.mark.deadline_race(deadlines=0)
 def test_spinning_does_not_take_a_turn_for_each_moment(comm):
     if comm.rank == 1:
         time.sleep(60)

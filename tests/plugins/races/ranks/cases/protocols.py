@@ -275,3 +275,44 @@ def compute_in_thread(comm, is_ready, timeout):
             raise TimeoutError("the thread is not done")
         comm.Iprobe()
         time.sleep(0.01)
+
+
+def a_few_polls(comm, bug):
+    """No number of polls makes sure that a message has come."""
+    if comm.rank == 1:
+        comm.send("hi", dest=0)
+    elif comm.rank == 0:
+        has_come = False
+        for _ in range(20):
+            if has_come := comm.Iprobe(1):
+                break
+        assert has_come or not bug
+        comm.recv(source=1)
+
+
+def receive_patiently(comm, pause):
+    """It counts its turns, but has no limit."""
+    turns = 0
+    while not comm.Iprobe(1):
+        time.sleep(pause(turns))
+        turns += 1
+    return comm.recv(source=1)
+
+
+class PeerLost(Exception):
+    """Neither its name nor its base says that it is a timeout."""
+
+
+def comes_within(comm, timeout):
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        if comm.Iprobe(1):
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def receive_through_a_helper(comm):
+    if not comes_within(comm, 5):
+        raise PeerLost
+    return comm.recv(source=1)
