@@ -7,7 +7,7 @@ the test, from the histories of all ranks.
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from pytest_hpcinvariants.findings import Finding
 from pytest_hpcinvariants.sanitizer.rules import ordering
@@ -50,17 +50,23 @@ def in_histories(histories: Histories) -> list[Finding]:
     def knows(later: Access, rank: int, time: int) -> bool:
         return time <= (later.begun if rank == later.call.rank else clocks[later].get(rank, 0))
 
+    def is_ordered(first: Access, second: Access) -> bool:
+        return knows(second, *completed.get(first, (first.call.rank, first.done)))
+
+    def is_past(first: Access, second: Access) -> bool:
+        return is_ordered(first, second) and not first.via.endswith("file")
+
     findings: dict[Hashable, Finding] = {}
-    for pair in (pair for same in by_space.values() for pair in _pairs(same)):
+    for pair in (pair for same in by_space.values() for pair in _pairs(same, is_past)):
         first, _, second, _ = pair
         lines = frozenset((each.call.file, each.call.line) for each in (first, second))
         if lines in findings and findings[lines].severity == "error":
             continue
-        is_ordered = knows(second, *completed.get(first, (first.call.rank, first.done)))
         found = None
         if first.via.endswith("file"):
-            found = _file_conflict(pair, is_ordered, knows(second, first.call.rank, first.synced))
-        elif not (is_ordered or _is_judged_elsewhere(first, second)):
+            is_synced = knows(second, first.call.rank, first.synced)
+            found = _file_conflict(pair, is_ordered(first, second), is_synced)
+        elif not _is_judged_elsewhere(first, second):
             found = _window_conflict(pair, "with nothing to order them")
         if found is not None:
             findings[lines] = found
@@ -99,10 +105,13 @@ def _accesses(histories: Histories, completed: dict[Access, tuple[int, int]]) ->
     return [each for each in accesses if each.begun < end]
 
 
-def _pairs(accesses: Sequence[Access]) -> Iterator[_Pair]:
-    """Accesses that share a byte and do not both read.
+def _pairs(
+    accesses: Sequence[Access], is_past: Callable[[Access, Access], bool] = lambda *_: False
+) -> Iterator[_Pair]:
+    """Accesses that share a byte and do not both read, unless the first `is_past` for the second.
 
-    Of the earlier accesses that are alike, only the last is paired: it is the least ordered.
+    Of the earlier accesses that are alike, only the last is paired: it is the least ordered. What
+    is past for one access is past for all that its rank makes later, so that rank forgets it.
     """
     neighbours: dict[Span, list[Span]] = {}
     reaching: list[Span] = []
@@ -112,16 +121,22 @@ def _pairs(accesses: Sequence[Access]) -> Iterator[_Pair]:
         for other in reaching:
             neighbours[other].append(span)
         reaching.append(span)
-    last: dict[Span, dict[Hashable, Access]] = collections.defaultdict(dict)
+    ranks = {access.call.rank for access in accesses}
+    last: dict[tuple[int, Span], dict[Hashable, Access]] = collections.defaultdict(dict)
     for access in accesses:
+        likeness = access.call.rank, access.kind, access.via, access.op, access.element
         for span in access.spans:
             for near in neighbours[span]:
-                for earlier in last[near].values():
-                    if "write" in earlier.kind + access.kind and earlier is not access:
+                remembered = last[access.call.rank, near]
+                for key, earlier in list(remembered.items()):
+                    if earlier is access:
+                        continue
+                    if is_past(earlier, access):
+                        del remembered[key]
+                    elif "write" in earlier.kind + access.kind:
                         yield earlier, near, access, span
-            last[span][access.call.rank, access.kind, access.via, access.op, access.element] = (
-                access
-            )
+            for rank in ranks:
+                last[rank, span][likeness] = access
 
 
 def _is_judged_elsewhere(first: Access, second: Access) -> bool:
