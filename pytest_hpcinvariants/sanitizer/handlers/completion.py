@@ -117,7 +117,10 @@ class _Completion:
                 held.append(operation)
         if not held:
             return False
-        if is_wait and (self._which in ("", "all") or len(held) == sum(map(bool, self._requests))):
+        has_only_those = is_wait and len(held) == sum(map(bool, self._requests))
+        if has_only_those and self._which == "some":
+            self._until(lambda: any(each.is_ready() for each in held))
+        elif has_only_those or (is_wait and self._which in ("", "all")):
             return True
         if self._call.compiled is None and loops.is_bare_spin(self._call.file, self._call.line):
             return True

@@ -361,6 +361,14 @@ def test_mpi4pys_mutex_spins_on_its_window(comm):
     mutex.free()
 
 
+def test_waitsome_reports_all_sends_that_mpi_would_have_buffered(comm):
+    requests = [comm.isend(number, comm.rank) for number in range(3)]
+    comm.recv(source=comm.rank)
+    done = MPI.Request.Waitsome(requests)
+    assert [comm.recv(source=comm.rank) for _ in range(2)] == [1, 2]
+    assert done == [0, 1, 2]
+
+
 def test_neighbours_at_an_open_edge(comm):
     line, into = comm.Create_cart([2]), np.zeros(2)
     line.Ineighbor_alltoall(np.ones(2), into).Wait()

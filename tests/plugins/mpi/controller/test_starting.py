@@ -29,7 +29,7 @@ def test_auto_forks_where_no_test_can_tell_and_says_why_not(make_project, instal
     if not installation.vendor.allows_fork:
         pytest.skip(f"ranks of {installation.vendor.name} are spawned")
     project = preloading(make_project, "")
-    session = project.run("-v")
+    session = project.run("-v", "--hpc-start=auto")
     assert started(session) == ["forked", "spawned"]
     assert "not forked: the variable MALLOC_PERTURB_ is read as a program" in session.output
     assert started(project.run("--hpc-start=spawn", "-k", "plain")) == ["spawned"]
