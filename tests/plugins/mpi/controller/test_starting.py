@@ -33,7 +33,8 @@ def test_auto_forks_where_no_test_can_tell_and_says_why_not(make_project, instal
     assert started(session) == ["forked", "spawned"]
     assert "not forked: the variable MALLOC_PERTURB_ is read as a program" in session.output
     assert started(project.run("--hpc-start=spawn", "-k", "plain")) == ["spawned"]
-    session = project.run(f"--hpc-launcher={installation.launcher}", "-v", "-k", "plain")
+    own_launcher = f"--hpc-launcher={installation.launcher}"
+    session = project.run(own_launcher, "--hpc-start=auto", "-v", "-k", "plain")
     assert started(session) == ["spawned"]
     assert "may put them on other hosts" in session.output
 
