@@ -52,15 +52,25 @@ def locked(win, rank, kind=SHARED):
     win.Unlock(rank)
 
 
+def meet_unseen(comm):
+    """Fixes the order of this run, so that a write cannot hide a store on a busy machine."""
+    from pytest_hpcinvariants import calls
+
+    comm.Iprobe()  # The sanitizer looks at the window.
+    with calls.unobserved():
+        comm.Barrier()
+
+
 @finds("rma-conflict", "is followed by a store", "of rank 1")
 @pytest.mark.parametrize("method", ["Put", "Get", "Accumulate"])
 def test_a_store_in_a_fence_epoch(comm, win, memory, bug, method):
     data = np.ones(1)
     win.Fence()
+    if comm.rank == 1:
+        memory[2 if bug else 3] = 9.1
+    meet_unseen(comm)
     if comm.rank == 0:
         getattr(win, method)(data, 1, 2)
-    else:
-        memory[2 if bug else 3] = 9.1
     win.Fence()
     memory[2] = 4
 
@@ -79,6 +89,7 @@ def test_a_store_against_a_locked_put(comm, win, memory, bug, order):
     if comm.rank == 0:
         with locked(win, 1, EXCLUSIVE):
             win.Put(np.ones(1), 1)
+    meet_unseen(comm)
     if order == "bcast":
         comm.bcast(None, root=int(bug))
     elif order == "barrier" and not bug:
